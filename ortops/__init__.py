@@ -1,0 +1,32 @@
+"""Fast attention operators for ONNX Runtime, and the passes that put them in a model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ortops._errors import OrtopsError
+
+if TYPE_CHECKING:
+    from ortops._fuse import fuse
+    from ortops._library import get_library_path, register
+
+__version__ = "0.1.0"
+__all__ = ["OrtopsError", "fuse", "get_library_path", "register"]
+
+# Loaded on first use, so that registering the library does not import onnx or the tokenizer.
+_HOMES = {
+    "fuse": "_fuse",
+    "get_library_path": "_library",
+    "register": "_library",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return importlib.import_module("ortops.reference")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ortops' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ortops.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
