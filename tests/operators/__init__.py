@@ -1,0 +1,1 @@
+"""One set of kernel tests, run on each device."""

@@ -1,0 +1,289 @@
+"""Directed shapes that reach each CUDA kernel with several tiles and splits of the keys."""
+
+import pytest
+
+from operators.cases import GROUP_FORMATS, Case, decodes, prompts
+from operators.checks import check, gradient_mismatches
+
+
+def grid(cases, sanitize):
+    """Parameters from named cases; those named in `sanitize` also run under the sanitizers."""
+    marked = set(sanitize.split())
+    assert marked <= set(cases), marked - set(cases)
+    params = [
+        pytest.param(case, id=name, marks=[pytest.mark.sanitize] * (name in marked))
+        for name, case in cases.items()
+    ]
+    return pytest.mark.parametrize("case", params)
+
+
+def both(name, lengths, **features):
+    return {f"{layout}-{name}": Case(layout, lengths, **features) for layout in ("dense", "paged")}
+
+
+def one(layout, name, lengths, **features):
+    return {f"{layout}-{name}": Case(layout, lengths, **features)}
+
+
+def each(parts):
+    return {name: case for part in parts for name, case in part.items()}
+
+
+def scattered(count, longest):
+    return decodes(*(1 + i * 2654435761 % longest for i in range(count)))
+
+
+CONTEXTS = decodes(1, 17, 130, 1025)
+VERIFY = ((0, 4), (61, 4), (700, 3), (300, 0), (254, 1))
+PAIR = decodes(70, 531)
+
+DECODE = {
+    **both("one-key", decodes(1), heads=(1, 1)),
+    **both("one-tile", decodes(13), dim=128),
+    **both("short", decodes(200), heads=(8, 2), dim=128),
+    **both("long", decodes(3001), heads=(8, 2), dim=128, rotary=128, tight=True, lse=True),
+    **both("count", decodes(1, 63, 64, 65, 2999), flat=True),
+    **both("count-window", VERIFY, flat=True, window=200),
+    **each(both(f"d{d}", CONTEXTS, dim=d, dtype="fp16", rotary=d) for d in (64, 128, 256)),
+    **each(both(f"d{d}", PAIR, dim=d, rotary=d) for d in (8, 40, 80, 96, 136, 192, 248)),
+    **both("d192-128", PAIR, dim=192, v_dim=128),
+    **both("d64-128", PAIR, v_dim=128),
+    **each(both(f"g{g}", PAIR, heads=(2 * g, 2), rotary=64) for g in (1, 7, 16, 17)),
+    **each(both(f"rows{4 * g}", VERIFY, heads=(g, 1), dim=128, rotary=128) for g in (4, 7, 16, 32)),
+    **both("rows128-d256", ((500, 16),), heads=(8, 1), dim=256),
+    **both("rows100-g1", ((0, 100), (333, 70)), heads=(2, 2), rotary=32),
+    **both("batch300", scattered(300, 150), dim=32, rotary=32),
+    **both("batch37", scattered(37, 700), heads=(8, 2), dim=32, tight=True),
+    **one("paged", "one-long", (*scattered(70, 40), (2900, 1)), dim=128),
+    **each(one("paged", f"block{b}", CONTEXTS, block=b, dim=128, rotary=128) for b in (1, 48, 256)),
+    **both("partial-rotary", VERIFY, dim=128, rotary=32),
+    **both("interleaved", VERIFY, dim=128, rotary=64, interleaved=True, packed=True),
+    **both("odd-rotary", VERIFY, rotary=22, position_ids=True),
+    **both("window", VERIFY, window=100, rotary=64),
+    **both("softcap", PAIR, dim=256, softcap=3.0, scale=0.1),
+    **both("sink", CONTEXTS, sink="heads", lse=True),
+    **both("norm", VERIFY, dim=128, norm="qk", rotary=128),
+    **both(
+        "qwen", PAIR, dim=256, gate=True, norm="qk", norm_shift=1.0, rotary=64, mrope="sections"
+    ),
+    **both("non-causal", VERIFY, causal=False, right_window=1, output_scale=0.5),
+    **both("spans", VERIFY, spans=True, window=64),
+    **both("nan", VERIFY, dim=128, window=90, poison=True, rotary=128),
+    **both("invariant", CONTEXTS, batch_invariant=True, sink="heads"),
+    **both("separate", VERIFY, buffers="separate", rotary=64),
+    **one("dense", "phase", CONTEXTS, query_seqlens=False, rotary=64, dim=128),
+    **one("dense", "growing", PAIR, query_seqlens=False, rotary=64, buffers="growing"),
+    **one("dense", "left-padding", CONTEXTS, key_mask="left", rotary=64),
+    **one("dense", "holes-nan", VERIFY, key_mask="holes", poison=True, lse=True),
+    **one("dense", "bias", VERIFY, bias="bnsk", softcap=5.0, sink="smooth"),
+    **one("dense", "shared-kv", VERIFY, shared_kv=True, rotary=64),
+    **one("dense", "window-cache", VERIFY, window=100, window_rows=128, rotary=64),
+    **one("paged", "unmapped-nan", CONTEXTS, unmapped=True, poison=True, lse=True),
+    **one("paged", "slots", VERIFY, slot_mapping="odd", rotary=32, rotary_offset=32),
+    **one(
+        "paged", "shard", ((900, 1), (-2, 4), (5, 2)), keys=(600, 90, 0), read_only=True, lse=True
+    ),
+    **one("paged", "float8", PAIR, read_only=True, float8="e4m3", dim=128),
+    **one("ragged", "plain", VERIFY, lse=True),
+    **each(
+        both(f"{cache}-d{d}", PAIR, cache=cache, dim=d, rotary=d, dtype=dtype)
+        for cache in ("int8", "fp8", "int4")
+        for d, dtype in ((64, "fp16"), (128, "bf16"), (256, "fp16"), (96, "bf16"))
+    ),
+    **each(
+        both(f"{cache}-channels-nan", VERIFY, cache=cache, dim=128, per_channel="kv", poison=True)
+        for cache in ("int8", "fp8", "int4")
+    ),
+    **one("paged", "int4-long", decodes(2500), cache="int4", dim=128, heads=(8, 2), dtype="fp16"),
+    **one("paged", "int8-d40", PAIR, cache="int8", dim=40, per_channel="k"),
+    **each(
+        one("paged", f"{cache}-d{d}-g{g}", lengths, cache=cache, dim=d, group=g, rotary=d, **rest)
+        for cache in ("uint4", "uint8")
+        for d, g, lengths, rest in (
+            (128, 32, CONTEXTS, {}),
+            (128, 128, VERIFY, {"dtype": "fp16", "params": "fp32"}),
+            (64, 32, PAIR, {"poison": True, "block": 48}),
+            (256, 64, PAIR, {"dtype": "fp16", "heads": (16, 2)}),
+            (96, 64, PAIR, {}),
+            (128, 48, PAIR, {}),
+        )
+    ),
+    **one("paged", "uint8-uint4", PAIR, cache="uint8", group=64, v_group=("uint4", 32), dim=128),
+}
+
+PROMPT = prompts(333)
+CHUNKS = ((0, 130), (517, 201), (100, 0), (45, 259))
+CHUNK = ((301, 197),)
+MIXED = ((700, 1), (0, 300), (33, 1), (1200, 4), (150, 141), (0, 1), (9, 0), (400, 40))
+
+PREFILL = {
+    **each(both(f"d{d}", PROMPT, dim=d, heads=(2, 1)) for d in (64, 128, 256)),
+    **both("whole-tiles", prompts(256), dim=128, dtype="fp16"),
+    **both("long", prompts(700), dim=128, heads=(2, 1), rotary=128, lse=True, tight=True),
+    **both("count", CHUNKS, flat=True, heads=(2, 1)),
+    **both("count-window", CHUNK, flat=True, window=150, dim=128),
+    **each(
+        both(f"chunks-d{d}", CHUNKS, dim=d, heads=(2, 1), rotary=d, dtype="fp16")
+        for d in (64, 80, 128, 256)
+    ),
+    **both("d192-128", CHUNK, dim=192, v_dim=128, heads=(2, 2), rotary=64),
+    **each(one("dense", f"d{d}", CHUNK, dim=d) for d in (8, 96, 160)),
+    **both("g1", PROMPT, heads=(3, 3), dim=128),
+    **both("g7", ((70, 131),), heads=(14, 2), dim=128, rotary=128),
+    **both("long-past", ((2500, 140),), heads=(2, 1), dim=128),
+    **both("many-tiles", prompts(*[130, 257, 141] * 3), heads=(16, 8), dim=16, dtype="fp16"),
+    **one("paged", "many-tiles-d128", prompts(*[130] * 10), heads=(8, 8), dim=128),
+    **both("mixed", MIXED, heads=(4, 1), dim=128, rotary=128, lse=True),
+    **one("paged", "mixed-b256", MIXED, block=256, dtype="fp16", tight=True, sink="heads"),
+    **one("paged", "mixed-batch", (*scattered(150, 90), (20, 280)), rotary=64),
+    **each(one("paged", f"block{b}", CHUNK, block=b, dim=128) for b in (1, 48, 64, 128, 256)),
+    **both("interleaved", CHUNK, dim=128, rotary=64, interleaved=True, packed=True),
+    **both("odd-rotary", CHUNK, rotary=22, position_ids=True),
+    **both("window", ((0, 600),), window=130, heads=(2, 1), dim=128),
+    **both("small-window", CHUNK, window=5),
+    **both("softcap", CHUNK, softcap=3.0, dim=256, scale=0.1, heads=(2, 1)),
+    **both("sink", CHUNK, sink="heads", lse=True),
+    **both("non-causal", CHUNK, causal=False, dim=128, output_scale=0.5),
+    **both("band", CHUNK, causal=False, window=140, right_window=70),
+    **both("spans", prompts(450), spans=True, window=200, heads=(2, 1)),
+    **both("norm", CHUNK, norm="qk", rotary=128, dim=128),
+    **both("gate", CHUNK, gate=True, dim=128, packed=True),
+    **both("mrope", CHUNK, rotary=128, dim=128, mrope="sections", dtype="fp16"),
+    **both(
+        "qwen", CHUNK, dim=256, gate=True, norm="qk", norm_shift=1.0, rotary=64, mrope="interleaved"
+    ),
+    **both("nan", CHUNKS, window=150, poison=True, dim=128, heads=(2, 1)),
+    **both("invariant", MIXED, batch_invariant=True, heads=(2, 1)),
+    **one("paged", "nan-b256", CHUNK, window=150, poison=True, block=256),
+    **one("dense", "first-prompt", prompts(300, 77), query_seqlens=False, buffers="no_past"),
+    **one("dense", "later-prompt", ((90, 150), (7, 150)), query_seqlens=False, buffers="growing"),
+    **one("dense", "left-padding", prompts(300, 300), key_mask="left", dim=128, heads=(2, 1)),
+    **one("dense", "holes-nan", CHUNK, key_mask="holes", poison=True, lse=True),
+    **one("dense", "bias", CHUNK, bias="bnsk", softcap=5.0, dim=128),
+    **one("dense", "key-bias", CHUNK, bias="nk", sink="smooth", dtype="fp16"),
+    **one("dense", "shared-kv", CHUNK, shared_kv=True, rotary=64),
+    **one("dense", "window-cache", CHUNK, window=100, window_rows=128, rotary=64),
+    **one("paged", "unmapped-nan", CHUNK, unmapped=True, poison=True, dim=128),
+    **one("paged", "unmapped-b128", ((600, 150),), unmapped=True, poison=True, block=128),
+    **one("paged", "slots", CHUNK, slot_mapping="odd", rotary=32, rotary_offset=32),
+    **one("paged", "shard", ((-140, 300), (500, 150)), keys=(200, 333), read_only=True, lse=True),
+    **one("paged", "float8", CHUNK, read_only=True, float8="e5m2", dim=128),
+    **one("ragged", "plain", CHUNKS, lse=True, dim=128, heads=(2, 1)),
+    **one("ragged", "cross", ((0, 200), (0, 140)), keys=(77, 300), causal=False, dim=80),
+    **each(
+        both(cache, CHUNK, cache=cache, dim=128, rotary=128, per_channel=channels, poison=True)
+        for cache, channels in (("int8", "kv"), ("fp8", ""), ("int4", "v"))
+    ),
+    **one("paged", "uint4", CHUNK, cache="uint4", dim=128, rotary=128),
+    **one("paged", "uint3", CHUNK, cache="uint3", group=20, dtype="fp16"),
+    **one("paged", "mixed-uint8", MIXED, cache="uint8", heads=(2, 1), poison=True),
+    **one("paged", "mixed-fp8", MIXED, cache="fp8", heads=(2, 1), dim=128, block=48),
+}
+
+
+def latent(name, lengths, heads=16, **features):
+    deepseek = {"dim": 576, "v_dim": 512, "rotary": 64, "rotary_offset": 512, "block": 64}
+    return {name: Case("paged", lengths, latent=True, heads=(heads, 1), **deepseek | features)}
+
+
+LATENT = {
+    **latent("one-tile", decodes(50), rotary=0, rotary_offset=0),
+    **each(latent(f"h{h}-block{b}", CONTEXTS, h, block=b) for h in (16, 128) for b in (16, 64)),
+    **latent("long", decodes(2999), tight=True, lse=True),
+    **latent("count", decodes(64, 65, 1500), flat=True),
+    **latent("fp16", PAIR, 40, dtype="fp16", interleaved=True),
+    **latent("verify", VERIFY, lse=True),
+    **latent("verify-h128", ((200, 2),), 128),
+    **latent("batch", scattered(150, 80), block=16),
+    **latent("prompt", ((40, 70), (300, 1)), 8),
+    **latent("block48", PAIR, block=48),
+    **latent("nan", VERIFY, poison=True, window=100, softcap=4.0),
+    **latent("unmapped-nan", CONTEXTS, poison=True, unmapped=True, block=16),
+    **latent("read-only", PAIR, read_only=True, lse=True),
+    **latent("invariant", PAIR, batch_invariant=True),
+    **latent("fp8", PAIR, cache="fp8"),
+    **latent("uint4", PAIR, cache="uint4", group=64),
+    **latent("rope-cache", PAIR, rope_cache=True),
+    **latent("uint8-rope-cache", PAIR, cache="uint8", group=128, rope_cache=True, poison=True),
+    **latent("small", VERIFY, 4, dim=96, v_dim=64, rotary=32, rotary_offset=64),
+}
+
+STEP = ((0, 37), (300, 1), (70, 5), (8, 0))
+
+GENERIC = {
+    **both("fp32", STEP, dtype="fp32", rotary=64, lse=True),
+    **both("fp32-long", decodes(3001), dtype="fp32", sink="heads"),
+    **both("fp32-prompt", CHUNK, dtype="fp32", window=100, softcap=4.0, poison=True),
+    **both("fp32-count", CONTEXTS, dtype="fp32", flat=True),
+    **each(both(f"d{d}", STEP, dim=d, rotary=4, dtype="fp16") for d in (4, 5, 36, 100)),
+    **each(both(f"d{d}", STEP, dim=d, rotary=d, norm="qk", heads=(2, 1)) for d in (264, 512, 1024)),
+    **both("d1024-fp32", STEP, dim=1024, dtype="fp32", heads=(7, 1), gate=True),
+    **both("d12-520", STEP, dim=12, v_dim=520),
+    **each(both(f"fp32-{c}", STEP, dtype="fp32", cache=c, dim=20) for c in ("int8", "fp8", "int4")),
+    **each(one("paged", c, STEP, cache=c, dim=44, group=16, rotary=44) for c in GROUP_FORMATS),
+    **each(one("dense", f"qk{n}", STEP, qk_output=n, bias="bsk", sink="heads") for n in (1, 2)),
+    **one("ragged", "fp32", STEP, dtype="fp32", dim=7, lse=True),
+}
+
+
+def backward(name, lengths, **features):
+    return {name: Case("paged", lengths, read_only=True, **features)}
+
+
+BACKWARD = {
+    **backward("one-tile", prompts(16), heads=(1, 1)),
+    **each(backward(f"d{d}", CHUNK, dim=d, heads=(2, 1)) for d in (64, 80, 128, 256)),
+    **backward("fp16", CHUNKS, dtype="fp16", heads=(2, 1)),
+    **backward("d192-128", STEP, dim=192, v_dim=128),
+    **backward("g7", STEP, heads=(14, 2), block=48),
+    **backward("decodes", CONTEXTS, block=1),
+    **backward("window-nan", CHUNK, window=100, poison=True),
+    **backward("softcap", CHUNK, softcap=3.0, scale=0.2, output_scale=0.5),
+    **backward("band", CHUNK, causal=False, window=90, right_window=40),
+    **backward("shared-blocks", ((64, 70), (64, 33), (100, 1)), shared_blocks=True, block=64),
+    **backward("unmapped-nan", STEP, unmapped=True, poison=True),
+    **backward("shard", ((-40, 100), (500, 20), (3, 5)), keys=(90, 130, 0)),
+    **backward("fp32", STEP, dtype="fp32", window=50, softcap=3.0),
+    **backward("d20", STEP, dim=20, dtype="fp16"),
+    **backward("d512", STEP, dim=512, heads=(2, 1)),
+}
+
+
+@grid(
+    DECODE,
+    "dense-d128 paged-d64 paged-d256 paged-rows28 dense-holes-nan paged-unmapped-nan paged-slots "
+    "dense-window-cache dense-d80 paged-int4-d128 dense-int8-d64 paged-fp8-d96 paged-uint4-d64-g32",
+)
+def test_decode(case, device):
+    check(case, device)
+
+
+PREFILL_GRID = grid(
+    PREFILL, "dense-d128 paged-d64 paged-d256 paged-block256 dense-holes-nan paged-int8"
+)
+
+
+@PREFILL_GRID
+def test_prefill(case, device):
+    check(case, device)
+
+
+@PREFILL_GRID
+def test_prefill_sm80(case, gpu, monkeypatch):
+    monkeypatch.setenv("ORTOPS_FORCE_SM80", "1")
+    check(case, gpu)
+
+
+@grid(LATENT, "h16-block16 verify-h128 uint8-rope-cache")
+def test_latent(case, device):
+    check(case, device)
+
+
+@grid(GENERIC, "dense-fp32 paged-d5 paged-uint3 dense-qk2 ragged-fp32")
+def test_generic(case, device):
+    check(case, device)
+
+
+@grid(BACKWARD, "shared-blocks unmapped-nan fp32")
+def test_backward(case, device):
+    check(case, device, gradient_mismatches)
