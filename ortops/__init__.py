@@ -7,13 +7,29 @@ from ortops._errors import OrtopsError
 
 if TYPE_CHECKING:
     from ortops._fuse import fuse
+    from ortops._generate.cache import PagedCache
+    from ortops._generate.generator import Generator, Request
+    from ortops._generate.sampling import Sampling
     from ortops._library import get_library_path, register
 
 __version__ = "0.1.0"
-__all__ = ["OrtopsError", "fuse", "get_library_path", "register"]
+__all__ = [
+    "Generator",
+    "OrtopsError",
+    "PagedCache",
+    "Request",
+    "Sampling",
+    "fuse",
+    "get_library_path",
+    "register",
+]
 
 # Loaded on first use, so that registering the library does not import onnx or the tokenizer.
 _HOMES = {
+    "Generator": "_generate.generator",
+    "PagedCache": "_generate.cache",
+    "Request": "_generate.generator",
+    "Sampling": "_generate.sampling",
     "fuse": "_fuse",
     "get_library_path": "_library",
     "register": "_library",

@@ -3,3 +3,9 @@
 
 class OrtopsError(Exception):
     """A problem that the user can fix, described in one line that names the cause."""
+
+
+def one_line(error: BaseException, limit: int = 400) -> str:
+    """Another library's exception, shortened to fit in a message of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else f"{text[:limit]}..."
