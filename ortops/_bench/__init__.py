@@ -1,0 +1,1 @@
+"""`ortops bench`: check each kernel against a plain implementation, then time it."""

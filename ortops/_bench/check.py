@@ -1,0 +1,127 @@
+"""Check a sample of the first layer's results against plain fp32 attention in torch.
+
+`ortops.reference` would take minutes at these sizes; this takes milliseconds on the same device.
+"""
+
+import torch
+
+from ortops._bench.problem import Problem
+from ortops._bench.timing import require_close
+from ortops._bench.workloads import GROUP_SIZE
+
+_SAMPLED_QUERIES = 24
+
+
+def erase_results(problem: Problem) -> None:
+    """Remove what an earlier run wrote, so that it cannot pass for the next one's work."""
+    problem.outputs[0].fill_(torch.nan)
+    for sequence in _sampled_sequences(problem):
+        new, total = problem.workload.lengths[sequence]
+        for name in problem.layers[0]:
+            cache, index = problem.rows(name, sequence, total - new, total)
+            cache[index] = 0
+
+
+def check_results(problem: Problem, output: torch.Tensor, bare: bool = False) -> float:
+    """The output's worst relative error. A bare kernel neither rotates nor appends."""
+    work = problem.workload
+    # Some of ORT's kernels round the query to 8 bits too. Codes of 4 bits are a tenth off.
+    tolerance = 1e-4 if work.dtype == "float32" else 0.1 if work.cache else 0.02
+    cache_tolerance = 0.35 if work.cache.endswith("4") else tolerance * (1 + bool(work.cache))
+    output = output.reshape(-1, work.heads, work.value_size)
+    errors = []
+    for sequence in _sampled_sequences(problem):
+        new, total = work.lengths[sequence]
+        first = sum(count for count, _ in work.lengths[:sequence])
+        picked = torch.linspace(0, new - 1, min(new, _SAMPLED_QUERIES)).long().to(problem.device)
+        tokens, positions = first + picked, total - new + picked
+
+        keys = _read_cache(problem, "key", sequence)
+        values = (
+            keys[..., : work.value_size] if work.latent else _read_cache(problem, "value", sequence)
+        )
+        query = _heads(problem, "query", tokens, work.heads)
+        query, gate = query[..., : work.head_size], query[..., work.head_size :]
+        if not bare:
+            query = _norm_and_rotate(problem, query, "q_norm", tokens, positions)
+            key = _heads(problem, "key", tokens, work.kv_heads)
+            key = _norm_and_rotate(problem, key, "k_norm", tokens, positions)
+            require_close("appended keys", keys[positions], key, cache_tolerance)
+            if not work.latent:
+                value = _heads(problem, "value", tokens, work.kv_heads)
+                require_close("appended values", values[positions], value, cache_tolerance)
+        expected = _attend(problem, sequence, query, positions, keys, values)
+        if work.gated:
+            expected *= gate.sigmoid()
+        errors.append(require_close("output", output[tokens], expected, tolerance))
+    return max(errors)
+
+
+def _sampled_sequences(problem: Problem) -> set[int]:
+    lengths = problem.workload.lengths
+    longest = max(range(len(lengths)), key=lambda sequence: lengths[sequence][1])
+    return {0, len(lengths) // 2, len(lengths) - 1, longest}
+
+
+def _heads(problem: Problem, name: str, tokens: torch.Tensor, heads: int) -> torch.Tensor:
+    return problem.shared[name].flatten(0, -2)[tokens].float().unflatten(1, (heads, -1))
+
+
+def _read_cache(problem: Problem, side: str, sequence: int) -> torch.Tensor:
+    """A sequence's keys or values in fp32: (position, KV head, channel)."""
+    work = problem.workload
+    total = work.lengths[sequence][1]
+    cache, index = problem.rows(f"{side}_cache", sequence, 0, total)
+    codes = cache[index].contiguous()
+    if work.cache == "fp8":
+        codes = codes.view(torch.float8_e4m3fn)
+    elif work.cache.endswith("4"):
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    numbers = codes.float() - (8 if work.cache == "int4" else 0)
+    if work.cache.startswith("uint"):
+        params, index = problem.rows(f"{side}_params", sequence, 0, total)
+        scale, offset = params[index].float().repeat_interleave(GROUP_SIZE, -2).unbind(-1)
+        return numbers * scale + offset
+    return numbers * problem.shared.get(f"{side[0]}_scale", 1.0)
+
+
+def _norm_and_rotate(
+    problem: Problem, x: torch.Tensor, norm: str, tokens: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    shared, attributes = problem.shared, problem.attributes
+    if norm in shared:
+        gain = shared[norm].float() + attributes.get("qk_norm_shift", 0.0)
+        x = x * gain * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    pair = torch.arange(shared["cos"].shape[1], device=x.device)
+    rows = positions[:, None]
+    if "position_ids" in shared:
+        axis = torch.where(pair < 3 * attributes["mrope_sections"][1], pair % 3, 0)
+        rows = shared["position_ids"].flatten(1)[axis][:, tokens].T
+    cos, sin = (shared[name][rows, pair].float()[:, None] for name in ("cos", "sin"))
+    before, a, b = x.split([attributes.get("rotary_offset", 0), len(pair), len(pair)], -1)
+    return torch.cat([before, a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _attend(
+    problem: Problem,
+    sequence: int,
+    query: torch.Tensor,
+    positions: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+) -> torch.Tensor:
+    work, shared = problem.workload, problem.shared
+    scale = problem.attributes.get("scale", work.head_size**-0.5)
+    scores = scale * torch.einsum("qhgd,khd->qhgk", query.unflatten(1, (work.kv_heads, -1)), keys)
+    if work.softcap:
+        scores = work.softcap * (scores / work.softcap).tanh()
+    age = positions[:, None] - torch.arange(len(keys), device=keys.device)
+    visible = (age >= 0) & (age < (work.window if work.window > 0 else len(keys)))
+    if "key_mask" in shared:
+        visible &= shared["key_mask"][sequence, : len(keys)]
+    scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
+    denominator = scores.logsumexp(-1, keepdim=True)
+    if "head_sink" in shared:
+        denominator = denominator.logaddexp(shared["head_sink"].float().view(work.kv_heads, -1, 1))
+    weights = (scores - denominator).exp().nan_to_num()  # a row that sees no key is zero
+    return torch.einsum("qhgk,khd->qhgd", weights, values).flatten(1, 2)
