@@ -1,0 +1,93 @@
+// Turns a fault in the lengths into an error that names the input and its value.
+#include <stdexcept>
+#include <string>
+
+#include "attention/lengths.h"
+#include "cpu/steps.h"
+
+namespace ortops::cpu {
+namespace {
+
+using std::to_string;
+
+std::string entry(const char* name, const int32_t* values, int b) {
+  return "input '" + std::string(name) + "' is " + to_string(values[b]) + " at index " +
+         to_string(b);
+}
+
+std::string offsets_fault(const char* name, const int32_t* offsets, int b, int limit) {
+  return entry(name, offsets, b) + " and " + to_string(offsets[b + 1]) +
+         " after it; expected a running sum that never falls, from 0 to at most the " +
+         to_string(limit) + " tokens";
+}
+
+std::string position_fault(const Problem& p, int b) {
+  const std::string rows = "the " + to_string(p.rotary.rows) + " rows of 'cos_cache'";
+  const Lengths& in = p.lengths;
+  if (!p.rotary.position_ids) {
+    const bool dense = in.layout == Layout::kDense;
+    return entry(dense ? "seqlens_k" : "past_seqlens", dense ? in.last_key : in.past, b) +
+           "; expected the positions of its new tokens to be within " + rows;
+  }
+  int token = read_lengths(p, b).first_token;
+  while (is_table_row(p, token)) ++token;
+  std::string ids;
+  for (int axis = 0; axis < p.rotary.axes; ++axis) {
+    ids += (axis ? ", " : "") + to_string(p.rotary.position_ids[int64_t{axis} * in.tokens + token]);
+  }
+  return "input 'position_ids' is " + ids + " for token " + to_string(token) +
+         "; expected one of " + rows;
+}
+
+std::string dense_fault(const Problem& p, int b, Fault fault) {
+  const Lengths& in = p.lengths;
+  if (fault == Fault::kQueries) {
+    return entry("query_seqlens", in.queries, b) + "; expected 0 to the " +
+           to_string(in.padded_queries) + " tokens of 'query'";
+  }
+  const int queries = in.queries ? in.queries[b] : in.first_prompt ? 0 : in.padded_queries;
+  const int limit = in.first_prompt ? lesser(in.padded_queries, in.total_limit) : in.total_limit;
+  const int64_t most = in.window_rows || in.first_prompt
+                           ? limit
+                           : lesser<int64_t>(limit, int64_t{in.past_limit} + queries);
+  return entry("seqlens_k", in.last_key, b) + "; expected the sequence's length minus one, from " +
+         to_string(queries - 1) + " (its new tokens) to " + to_string(most - 1) +
+         " (what 'total_sequence_length', the cache, and any 'attention_bias' or 'key_mask' hold)";
+}
+
+std::string packed_fault(const Problem& p, int b, Fault fault) {
+  const Lengths& in = p.lengths;
+  const bool ragged = in.layout == Layout::kRagged;
+  const std::string capacity = "the " + to_string(in.total_limit) + " that 'block_table' can map";
+  if (fault == Fault::kQueryOffsets) {
+    return offsets_fault(ragged ? "cumulative_query_length" : "cumulative_sequence_length",
+                         in.query_offsets, b, in.tokens);
+  }
+  if (fault == Fault::kKeyOffsets) {
+    return offsets_fault("cumulative_key_length", in.key_offsets, b, p.paging.slots);
+  }
+  if (in.keys && fault == Fault::kTotal) {
+    return entry("kv_seqlens", in.keys, b) + "; expected 0 to " + capacity;
+  }
+  if (ragged || in.keys) {
+    return entry(ragged ? "query_starts" : "past_seqlens", in.past, b) +
+           "; expected a magnitude of at most " + to_string(kMaxPosition);
+  }
+  return entry("past_seqlens", in.past, b) + "; expected 0 or more, and with its " +
+         to_string(in.query_offsets[b + 1] - in.query_offsets[b]) + " new tokens at most " +
+         capacity;
+}
+
+}  // namespace
+
+void check_lengths(const Problem& p) {
+  for (int b = 0; b < p.lengths.batch; ++b) {
+    const Fault fault = sequence_at(p, b).fault;
+    if (fault == Fault::kNone) continue;
+    if (fault == Fault::kPosition) throw std::invalid_argument(position_fault(p, b));
+    const bool dense = p.lengths.layout == Layout::kDense;
+    throw std::invalid_argument(dense ? dense_fault(p, b, fault) : packed_fault(p, b, fault));
+  }
+}
+
+}  // namespace ortops::cpu

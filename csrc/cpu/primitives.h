@@ -1,0 +1,71 @@
+// The vectorized loops that the CPU back end is made of, compiled once per instruction set.
+#pragma once
+
+#include "attention/formats.h"
+
+namespace ortops::cpu {
+
+// Every vectorized axis is a multiple of this many floats long.
+constexpr int kPadding = 8;
+
+// c[i][j] = keep[i] * c[i][j] + sum over k of a(i, k) * b[k][j]
+struct Product {
+  float* c;
+  int c_stride;
+  const float* keep;  // null: c is overwritten
+  const float* a;
+  int a_row_stride;
+  int a_depth_stride;
+  const float* const* b;  // by row, since rows may lie anywhere in a cache
+  int rows;
+  int columns;  // padded
+  int depth;
+};
+
+// c[i][j] = sum over k of a[i][k] * b[j][k], for too few columns to fill a vector.
+struct Dots {
+  float* c;
+  int c_stride;
+  const float* const* a;
+  const float* const* b;
+  int rows;
+  int columns;
+  int depth;  // padded
+};
+
+// Scores as (keys, lanes): a lane is one query of one head, so softmax needs no horizontal sums.
+struct Scores {
+  float* data;
+  int keys;
+  int lanes;  // padded
+};
+
+struct Primitives {
+  const char* name;
+
+  void (*multiply)(const Product&);
+  void (*dots)(const Dots&);
+
+  void (*softcap)(Scores, float cap);
+  // One step of online softmax. Scores become weights relative to the new `peak`, and `keep` is
+  // what earlier weights must be multiplied by.
+  void (*softmax)(Scores, float* peak, float* sum, float* keep);
+  // Scores become probabilities, and their gradients those of the scores before the cap.
+  void (*softmax_backward)(Scores, float* gradients, const float* lse, const float* delta,
+                           float cap);
+
+  // Each converts whole vectors from the front, if it knows the format, and returns how many
+  // elements that was.
+  int (*widen)(Format, const void* codes, int count, float* values);
+  int (*narrow)(Format, const float* values, int count, void* codes);
+};
+
+extern const Primitives kPortablePrimitives;
+extern const Primitives kAvx2Primitives;  // on x86-64 only
+
+// The fastest set that this processor runs.
+const Primitives& best_primitives();
+// The same, unless the environment has ORTOPS_CPU_KERNELS=portable.
+const Primitives& chosen_primitives();
+
+}  // namespace ortops::cpu

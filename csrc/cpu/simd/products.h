@@ -1,0 +1,102 @@
+// Matrix products, in blocks that fill 16 vector registers.
+#pragma once
+
+#include "cpu/primitives.h"
+#include "cpu/simd/vector.h"
+
+namespace ortops::cpu {
+namespace {
+
+constexpr int kBlockRows = 6;
+
+template <int kRows, int kVectors>
+void multiply_block(const Product& p, int row, int column) {
+  Floats sums[kRows][kVectors] = {};
+  const int64_t row_stride = p.a_row_stride, depth_stride = p.a_depth_stride;
+  const float* a = p.a + row * row_stride;
+#pragma GCC unroll 2
+  for (int k = 0; k < p.depth; ++k, a += depth_stride) {
+    Floats b[kVectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) b[j] = load_floats(p.b[k] + column + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const Floats factor = splat(a[i * row_stride]);
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(factor, b[j], sums[i][j]);
+    }
+  }
+  const float* keep = p.keep;
+  const int64_t c_stride = p.c_stride;
+  float* c = p.c + row * c_stride + column;
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i, c += c_stride) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) {
+      if (keep)
+        sums[i][j] = multiply_add(splat(keep[row + i]), load_floats(c + j * kLanes), sums[i][j]);
+      store_floats(c + j * kLanes, sums[i][j]);
+    }
+  }
+}
+
+// A panel of b stays in the first-level cache while every row of a passes it.
+template <int kVectors>
+void multiply_panel(const Product& p, int column) {
+  int row = 0;
+  // Two blocks of 4 keep the multipliers busier than one of 6 and one of 2.
+  for (; p.rows - row >= kBlockRows && p.rows - row != 8; row += kBlockRows) {
+    multiply_block<kBlockRows, kVectors>(p, row, column);
+  }
+  if (p.rows - row == 5) return multiply_block<5, kVectors>(p, row, column);
+  for (; p.rows - row >= 4; row += 4) multiply_block<4, kVectors>(p, row, column);
+  if (p.rows - row == 3) multiply_block<3, kVectors>(p, row, column);
+  if (p.rows - row == 2) multiply_block<2, kVectors>(p, row, column);
+  if (p.rows - row == 1) multiply_block<1, kVectors>(p, row, column);
+}
+
+void multiply(const Product& p) {
+  int column = 0;
+  // Few rows need more columns to hide the latency of the additions.
+  for (; p.rows <= 2 && column + 4 * kLanes <= p.columns; column += 4 * kLanes) {
+    p.rows == 1 ? multiply_block<1, 4>(p, 0, column) : multiply_block<2, 4>(p, 0, column);
+  }
+  for (; column + 2 * kLanes <= p.columns; column += 2 * kLanes) multiply_panel<2>(p, column);
+  if (column < p.columns) multiply_panel<1>(p, column);
+}
+
+// Writes four columns, those past kColumns as zeros.
+template <int kRows, int kColumns>
+void dots_block(const Dots& p, int row, int column) {
+  Floats sums[kRows][4] = {};
+  for (int k = 0; k < p.depth; k += kLanes) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kColumns; ++j) {
+      const Floats b = load_floats(p.b[column + j] + k);
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        sums[i][j] = multiply_add(load_floats(p.a[row + i] + k), b, sums[i][j]);
+      }
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kRows; ++i) store_sums(p.c + (row + i) * p.c_stride + column, sums[i]);
+}
+
+template <int kRows>
+void dots_rows(const Dots& p, int row) {
+  int column = 0;
+  for (; column + 4 <= p.columns; column += 4) dots_block<kRows, 4>(p, row, column);
+  if (p.columns - column == 3) dots_block<kRows, 3>(p, row, column);
+  if (p.columns - column == 2) dots_block<kRows, 2>(p, row, column);
+  if (p.columns - column == 1) dots_block<kRows, 1>(p, row, column);
+}
+
+void dots(const Dots& p) {
+  int row = 0;
+  for (; row + 2 <= p.rows; row += 2) dots_rows<2>(p, row);
+  if (row < p.rows) dots_rows<1>(p, row);
+}
+
+}  // namespace
+}  // namespace ortops::cpu

@@ -1,0 +1,66 @@
+// Vectors as wide as the instruction set that this file is compiled for.
+//
+// Everything in simd/ has internal linkage and calls no inline function from elsewhere: the linker
+// could otherwise give an AVX2 copy of that function to code that runs on any processor.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define ORTOPS_INLINE inline __attribute__((always_inline))
+
+namespace ortops::cpu {
+namespace {
+
+#ifdef __AVX2__
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;  // SSE2 or NEON
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+ORTOPS_INLINE Floats load_floats(const void* source) {
+  Floats vector;
+  memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+ORTOPS_INLINE void store_floats(void* target, Floats vector) {
+  memcpy(target, &vector, sizeof vector);
+}
+
+// Subtracting zero changes no value, so compilers leave only the broadcast.
+ORTOPS_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// `b` if either is NaN.
+ORTOPS_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+ORTOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#ifdef __AVX2__
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Stores the sum of the lanes of each of four vectors.
+ORTOPS_INLINE void store_sums(float* target, const Floats (&v)[4]) {
+#ifdef __AVX2__
+  const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+  _mm_storeu_ps(target, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+#else
+  for (int i = 0; i < 4; ++i) target[i] = (v[i][0] + v[i][1]) + (v[i][2] + v[i][3]);
+#endif
+}
+
+}  // namespace
+}  // namespace ortops::cpu
