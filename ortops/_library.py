@@ -7,12 +7,11 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import ortops
 from ortops._errors import OrtopsError
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
-
-_FOLDER = Path(__file__).resolve().parent / "lib"
 
 
 def get_library_path(override: bool = False) -> str:
@@ -22,13 +21,16 @@ def get_library_path(override: bool = False) -> str:
     GroupQueryAttention and PagedAttention nodes of an unchanged model; that file loads
     `libortops.so` from its own folder, so copy them together.
     """
-    path = _FOLDER / ("libortops_override.so" if override else "libortops.so")
-    if not path.is_file():
-        raise OrtopsError(
-            f"{path} is missing: build it with `pip install .`, and import ortops from outside "
-            "its source folder"
-        )
-    return str(path)
+    name = "libortops_override.so" if override else "libortops.so"
+    # An editable install spreads the package over its source folder and site-packages.
+    candidates = [Path(folder).resolve() / "lib" / name for folder in ortops.__path__]
+    for path in candidates:
+        if path.is_file():
+            return str(path)
+    raise OrtopsError(
+        f"{candidates[0]} is missing: install ortops with pip, which builds it, and use "
+        "`pip install -e .` to work inside the source folder"
+    )
 
 
 def register(options: "SessionOptions", override: bool = False) -> None:
@@ -58,6 +60,6 @@ def build_info() -> dict[str, Any]:
 
 
 def cuda_architectures() -> list[str]:
-    """The CUDA architectures built in, such as `["80", "90a"]`; none in a CPU-only build."""
+    """The CUDA architectures built in, such as `["sm_80", "sm_90a"]`; none in a CPU-only build."""
     text: str = build_info()["cuda_architectures"]
-    return text.replace(";", " ").replace(",", " ").split()
+    return text.replace(",", " ").split()

@@ -291,27 +291,30 @@ class GroupQueryAttention final : public Kernel {
 void infer(const Inference& graph) {
   const Declared query = graph.input(kQuery, 3), value = graph.input(kValue, 3);
   const Declared pasts[] = {graph.input(kPastKey, 4), graph.input(kPastValue, 4)};
+  // Passing a wrong type on would end in ORT's complaint about an output, not ours about the input.
+  const Type type = is_activation(query.type) || !value ? query.type : value.type;
   const Dimension batch = query.shape[0], tokens = query.shape[1];
   const int64_t heads = graph.integer("num_heads", kAny);
   const int64_t kv_heads = graph.integer("kv_num_heads", kAny);
 
   const Dimension head_size = infer_head_size(graph, query.shape[2], !value);
   const Dimension sizes[] = {head_size, infer_value_size(graph, value, pasts[1], head_size)};
-  graph.set_output(kOutput, {query.type, {batch, tokens, sizes[1] * heads}});
+  graph.set_output(kOutput, {type, {batch, tokens, sizes[1] * heads}});
 
   // Only the run knows whether the present is as long as the past.
   const Dimension rows = fresh_dimension();
   const char* quant_types[] = {"k_quant_type", "v_quant_type"};
   for (int side = 0; side < 2; ++side) {
     Declared present = pasts[side];
-    if (!present) {
-      const bool is_plain = graph.text_is(quant_types[side], "NONE", true);
-      present.type = is_plain ? query.type : default_codes(graph.integer("kv_cache_bit_width", 0));
-      present.shape[3] = sizes[side] / (present.type == kUInt8 ? 2 : 1);
+    if (graph.text_is(quant_types[side], "NONE", true)) {
+      present.type = type;
+    } else if (!present) {
+      present.type = default_codes(graph.integer("kv_cache_bit_width", 0));
     }
+    if (!pasts[side]) present.shape[3] = sizes[side] / (present.type == kUInt8 ? 2 : 1);
     graph.set_output(kPresentKey + side, {present.type, {batch, kv_heads, rows, present.shape[3]}});
   }
-  graph.set_output(kOutputQk, {query.type, {batch, heads, tokens, kAny}});
+  graph.set_output(kOutputQk, {type, {batch, heads, tokens, kAny}});
   graph.set_output(kLse, {kFloat32, {batch, tokens, heads}});
 }
 

@@ -161,7 +161,7 @@ class PagedAttention final : public Kernel {
       value.expect_absent("in the LATENT layout");
       const int64_t size = query_head_size(settings_, gated, query);
       require(value_size_ <= size, "attribute 'v_head_size' is ", value_size_,
-              "; expected at most the head size, ", size);
+              "; expected at most the head size of 'query', ", size);
       settings_.set_sizes(p, size, query, value_size_ ? value_size_ : size, query);
       require(p.value_size == size || settings_.scale != 0.f,
               "attribute 'scale' is missing; the LATENT layout needs it when 'v_head_size' differs "

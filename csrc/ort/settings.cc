@@ -119,11 +119,10 @@ void PrologueSettings::lower_rotary(Problem& p, Type type, const Tensor& cos, co
             "; expected the width of 'cos_cache', which is ", p.rotary.pairs);
     ids = tokens.rank == 2 ? Shape{3, tokens[0], tokens[1]} : Shape{3, tokens[0]};
   }
-  if (position_ids) {
+  if (position_ids || rotary.axes == 3) {
     const char* meaning = rotary.axes == 3 ? "one id per axis and token" : "one id per token";
-    p.rotary.position_ids = position_ids.expect(kInt64, ids, meaning).as<int64_t>();
-  } else {
-    p.rotary.axes = 1;  // all three would be the cache position
+    p.rotary.position_ids =
+        position_ids.expect_shape(ids, meaning).expect_type({kInt64}).as<int64_t>();
   }
 }
 

@@ -22,6 +22,10 @@ constexpr Type kInt32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
 constexpr Type kInt64 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
 constexpr Type kBool = ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL;
 
+constexpr bool is_activation(Type type) {
+  return type == kFloat32 || type == kFloat16 || type == kBFloat16;
+}
+
 // Of a float, int8 or uint8 type. A uint8 tensor with no other word on its codes holds int4.
 Format format_of(Type type);
 int size_of(Type type);
