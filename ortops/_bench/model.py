@@ -14,6 +14,7 @@ import torch
 import ortops
 from ortops._bench.timing import Run, bound_run, median_us, require_close, synchronize
 from ortops._device import open_session, quiet_options
+from ortops._errors import OrtopsError
 from ortops._export import trace
 from ortops._folders import cache_folder, staged
 from ortops._generate.cache import present_name
@@ -173,7 +174,10 @@ def _model_file(model: Llama, peer: str, device: str, scratch: Path) -> Path:
     if peer == "onnxscript":
         from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
-        ir.save(optimize_for_ort(ir.load(exported))[0], path)
+        optimized, fusions = optimize_for_ort(ir.load(exported))
+        if fusions["gqa"] < model.layers:
+            raise OrtopsError(f"onnxscript fused {fusions['gqa']} of {model.layers} layers")
+        ir.save(optimized, path)
     else:
         ortops.fuse(exported, path, strict=True, paged=peer == "ours-paged", block_size=_BLOCK_SIZE)
         fuse_norms(path)
@@ -198,8 +202,9 @@ def weightless_export(model: Llama) -> Path:
         )
         torch.manual_seed(0)
         llama = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=getattr(torch, model.dtype), attn_implementation="sdpa"
+            config, dtype=getattr(torch, model.dtype), attn_implementation="eager"
         )
+        llama.model.rotary_emb.forward = functools.partial(_rotary_tables, llama.model.rotary_emb)
         graph, offset = trace(llama.eval()), 0
         for name, value in graph.graph.initializers.items():
             if (tensor := value.const_value) is not None and tensor.size > model.hidden:
@@ -215,6 +220,15 @@ def weightless_export(model: Llama) -> Path:
         with staged(folder) as scratch:
             ir.save(graph, scratch / "model.onnx")
     return folder / "model.onnx"
+
+
+def _rotary_tables(
+    module: torch.nn.Module, x: torch.Tensor, position_ids: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Cos and sin from a matrix product, without which onnxscript fuses no attention."""
+    angles = (module.inv_freq[None, :, None] @ position_ids[:, None, :].float()).transpose(1, 2)
+    angles = torch.cat([angles, angles], -1)
+    return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
 
 
 def _write_weights(path: Path, device: str) -> None:
