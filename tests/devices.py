@@ -50,7 +50,8 @@ def open_session(model, device, *, options=None, library=True, override=False, *
     options.intra_op_num_threads = options.intra_op_num_threads or 2
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if library:
-        options.register_custom_ops_library(ortops.get_library_path(override=override))
+        other_build = None if override else os.environ.get("ORTOPS_TEST_LIBRARY")
+        options.register_custom_ops_library(other_build or ortops.get_library_path(override))
     provider = ("CPUExecutionProvider", {})
     if device == "cuda":
         provider = ("CUDAExecutionProvider", {k: str(v) for k, v in cuda_options.items()})

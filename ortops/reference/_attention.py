@@ -116,8 +116,8 @@ class Attention:
 
     def per_query_head(self, x: Array, visible: Array) -> Array:
         """K or V as (kv heads, 1, keys, channels), unseen rows zeroed: they may hold NaN."""
-        seen = np.where(visible.any(axis=0)[:, None, None], self.round(x), 0)
-        return seen.transpose(1, 0, 2)[:, None]
+        seen = np.reshape(visible.any(axis=0), (-1, 1, 1))
+        return np.where(seen, self.round(x), 0).transpose(1, 0, 2)[:, None]
 
     def grouped(self, x: Array) -> Array:
         """(heads, ...) as (kv heads, group, ...), which broadcasts against `per_query_head`."""

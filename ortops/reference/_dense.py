@@ -74,7 +74,7 @@ def group_query_attention(
     output = np.zeros((batch, width, heads, v.shape[-1]))
     lse = np.full((batch, width, heads), -np.inf)
     output_qk = np.zeros((batch, heads, width, total if qk_output else 0))
-    for b, (count, end) in enumerate(zip(counts, ends, strict=True)):
+    for b, (count, end) in enumerate(zip(counts.tolist(), ends.tolist(), strict=True)):
         positions = np.arange(end - count, end)
         turns = positions if position_ids is None else position_ids[..., b, :count]
         new_k = op.prepare_key(k[b, :count], turns) if k.shape[1] else k[b]

@@ -319,3 +319,9 @@ def gradient_node(forward, output_grad, results):
         for name in ("query", "key_cache", "value_cache")
     }
     return Node("PagedAttentionGrad", inputs, forward.attributes, outputs)
+
+
+def merge_node(a, b):
+    """The MergeAttention of two results."""
+    inputs = {f"{name}_{side}": x for side, part in zip("ab", (a, b)) for name, x in part.items()}
+    return Node("MergeAttention", inputs, {}, {name: (x.shape, x.dtype) for name, x in a.items()})

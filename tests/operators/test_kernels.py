@@ -154,6 +154,9 @@ PREFILL = {
     ),
     **both("nan", CHUNKS, window=150, poison=True, dim=128, heads=(2, 1)),
     **both("invariant", MIXED, batch_invariant=True, heads=(2, 1)),
+    **one("paged", "invariant-int8", CHUNK, batch_invariant=True, cache="int8"),
+    **both("few-rows", ((900, 70), (0, 65), (30, 64)), heads=(4, 2), dim=128, rotary=128),
+    **both("many-heads", ((50, 9), (300, 3), (0, 8)) * 4, heads=(32, 4), rotary=64),
     **one("paged", "nan-b256", CHUNK, window=150, poison=True, block=256),
     **one("dense", "first-prompt", prompts(300, 77), query_seqlens=False, buffers="no_past"),
     **one("dense", "later-prompt", ((90, 150), (7, 150)), query_seqlens=False, buffers="growing"),
@@ -251,7 +254,7 @@ BACKWARD = {
 
 @grid(
     DECODE,
-    "dense-d128 paged-d64 paged-d256 paged-rows28 dense-holes-nan paged-unmapped-nan paged-slots "
+    "dense-d128 paged-d64 paged-d256 paged-rows16 paged-rows28 dense-odd-rotary dense-holes-nan paged-unmapped-nan paged-slots "
     "dense-window-cache dense-d80 paged-int4-d128 dense-int8-d64 paged-fp8-d96 paged-uint4-d64-g32",
 )
 def test_decode(case, device):
@@ -259,7 +262,7 @@ def test_decode(case, device):
 
 
 PREFILL_GRID = grid(
-    PREFILL, "dense-d128 paged-d64 paged-d256 paged-block256 dense-holes-nan paged-int8"
+    PREFILL, "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope"
 )
 
 
@@ -284,6 +287,15 @@ def test_generic(case, device):
     check(case, device)
 
 
-@grid(BACKWARD, "shared-blocks unmapped-nan fp32")
+BACKWARD_GRID = grid(BACKWARD, "shared-blocks unmapped-nan fp32")
+
+
+@BACKWARD_GRID
 def test_backward(case, device):
     check(case, device, gradient_mismatches)
+
+
+@BACKWARD_GRID
+def test_backward_sm80(case, gpu, monkeypatch):
+    monkeypatch.setenv("ORTOPS_FORCE_SM80", "1")
+    check(case, gpu, gradient_mismatches)

@@ -1,0 +1,2 @@
+B	out_scaleJ
+ף;

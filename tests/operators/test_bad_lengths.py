@@ -1,0 +1,157 @@
+"""Wrong lengths and positions: an error on the CPU, a skipped sequence on CUDA."""
+
+import numpy as np
+import pytest
+
+from operators.builders import POSITION_ROWS, build, gradient_node, offsets
+from operators.cases import Case
+from operators.checks import assert_same_bits, mismatches
+from operators.nodes import CACHES, Binding
+
+HUGE, LOWEST = 2**31 - 1, -(2**31)
+SHORT = ((70, 2), (300, 3), (9, 2), (130, 1))
+LONG = ((20, 140), (200, 150), (9, 2), (0, 131))
+LATENT = {"latent": True, "heads": (16, 1), "dim": 576, "v_dim": 512, "rotary_offset": 512}
+
+CASES = {
+    "dense-decode": Case("dense", SHORT, rotary=64, key_mask="left"),
+    "dense-prefill": Case("dense", LONG, rotary=64, position_ids=True),
+    "dense-prompts": Case("dense", ((20, 140),) * 4, rotary=64, query_seqlens=False),
+    "dense-generic": Case("dense", SHORT, "fp32", dim=12, rotary=12, mrope="sections", bias="sk"),
+    "dense-window-cache": Case("dense", SHORT, window=30, window_rows=32, rotary=64),
+    "paged-decode": Case("paged", SHORT, rotary=64, position_ids=True, cache="int8", exact=True),
+    "paged-prefill": Case("paged", LONG, rotary=64, slot_mapping="natural"),
+    "paged-generic": Case("paged", SHORT, "fp32", dim=12, rotary=12),
+    "paged-latent": Case("paged", SHORT, rotary=64, **LATENT),
+    "paged-read-only": Case("paged", SHORT, read_only=True),
+    "ragged": Case("ragged", LONG),
+}
+
+
+def faults(case, node):
+    """Yield (input, index, value, the sequences that this makes invalid)."""
+    inputs, starts = node.inputs, offsets(case.counts)
+    bad = {}
+    if case.layout == "dense":
+        beyond = int(inputs["total_sequence_length"])
+        bad["seqlens_k"] = (-2, LOWEST, case.counts[1] - 2, beyond, HUGE)
+        if case.query_seqlens:
+            bad["query_seqlens"] = (-1, LOWEST, case.counts.max() + 1, HUGE)
+    elif case.layout == "paged":
+        capacity = inputs["block_table"].shape[1] * case.block
+        if case.read_only:
+            bad["kv_seqlens"] = (-1, LOWEST, capacity + 1, HUGE)
+        else:
+            bad["past_seqlens"] = (-1, LOWEST, capacity - case.counts[1] + 1, HUGE)
+        if case.rotary and not case.position_ids:  # the longest sequence ends with the tables
+            bad["past_seqlens"] += (case.pasts[1] + 1,)
+    for name, values in bad.items():
+        yield from ((name, 1, value, [1]) for value in values)
+
+    for name in [name for name in inputs if name.startswith("cumulative")]:
+        ends = inputs[name]
+        yield from ((name, 2, x, [1, 2]) for x in (-1, LOWEST, ends[1] - 1, ends[-1] + 1, HUGE))
+        yield name, -1, ends[-1] + 1, [3]
+        yield name, 0, -1, [0]
+    if "position_ids" in inputs:
+        last = (..., 1, case.counts[1] - 1) if case.layout == "dense" else (..., starts[2] - 1)
+        yield from (("position_ids", last, x, [1]) for x in (-1, POSITION_ROWS, 2**32, -(2**63)))
+
+
+def without(case, node, results, invalid):
+    """Check that `invalid` sequences left no trace, then put in what they would have given."""
+    expected, starts, found = node.reference(), offsets(case.counts), []
+    for b in invalid:
+        for name, x in results.items():
+            if name in CACHES:
+                blocks = -(-case.totals[b] // case.block)
+                own = b if case.layout == "dense" else node.inputs["block_table"][b, :blocks]
+                clean = x[own].tobytes() == node.inputs[CACHES[name]][own].tobytes()
+            else:
+                own = b if case.layout == "dense" else slice(starts[b], starts[b + 1])
+                clean = np.all(x[own] == (-np.inf if name == "lse" else 0))
+            found += [f"{name} has traces of sequence {b}"] * (not clean)
+            x[own] = expected[name][own]
+    return found
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_invalid_sequence_is_refused_or_skipped(name, device):
+    case = CASES[name].but(lse=True)
+    node = build(case)
+    binding = Binding(node, node.session(device), device)
+    untouched = binding.read()
+    for culprit, index, value, invalid in faults(case, node):
+        label = f"{culprit}[{index}]={value} {case}"
+        corrupt = node.inputs[culprit].copy()
+        corrupt[index] = value
+        binding.write(**node.inputs | {culprit: corrupt})
+        if device == "cpu":
+            with pytest.raises(Exception, match=f"{culprit}|seqlens"):
+                binding.launch()
+            assert_same_bits(binding.read(), untouched, label)
+            continue
+        for output, buffer in binding.outputs.items():
+            buffer.write(untouched[output])
+        results = binding.run()
+        found = without(case, node, results, invalid) or mismatches(case, node, results)
+        if found:
+            pytest.fail(f"{' | '.join(found)} | {label}", pytrace=False)
+
+
+@pytest.mark.parametrize("lengths", [SHORT, LONG, LONG[:1]], ids=["decode", "mixed", "prompt"])
+def test_tokens_after_the_last_sequence_are_zero(lengths, gpu):
+    """A graph captured for more tokens than a step has."""
+    case = Case("paged", lengths, lse=True)
+    node = build(case)
+    ends = node.inputs["cumulative_sequence_length"].copy()
+    ends[-1] = ends[-2]
+    results = node.with_inputs(cumulative_sequence_length=ends).run(gpu)
+    assert not without(case, node, results, [len(lengths) - 1]) + mismatches(case, node, results)
+
+
+def backward_of(case):
+    forward = build(case.but(read_only=True, lse=True))
+    results = {name: np.ones(*spec) for name, spec in forward.outputs.items()}
+    return gradient_node(forward, results["output"], results)
+
+
+def test_invalid_sequence_has_no_gradient(device):
+    case = Case("paged", SHORT)
+    node = backward_of(case)
+    node.inputs["kv_seqlens"][1] = HUGE
+    if device == "cpu":
+        with pytest.raises(Exception, match="kv_seqlens"):
+            node.run(device)
+        return
+    results = node.run(device)
+    assert not results["query_grad"][2:5].any()
+    assert results["query_grad"][:2].any()
+    assert not results["value_cache_grad"][node.inputs["block_table"][1, :19]].any()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", [*CASES, "backward"])
+def test_garbage_indices_stay_in_bounds(name, device):
+    """Whatever the indices, no NaN comes in from outside, and the session stays usable."""
+    if name == "backward":
+        node = backward_of(Case("paged", SHORT))
+    else:
+        node = build(CASES[name].but(spans=name != "ragged"))
+    indices = {k: x for k, x in node.inputs.items() if x.dtype in (np.int32, np.int64) and x.ndim}
+    binding, rng = Binding(node, node.session(device), device), np.random.default_rng(0)
+    for _ in range(40 if device == "cpu" else 4):
+        binding.write(**node.inputs)
+        for culprit in rng.choice(list(indices), 2):
+            x = indices[culprit]
+            garbage = rng.choice([-1, 0, 1, 17, 333, 2**20, 2**29, HUGE, LOWEST], x.shape)
+            binding.write(**{culprit: np.where(rng.random(x.shape) < 0.3, garbage, x)})
+        try:
+            results = binding.run()
+        except Exception as error:
+            assert device == "cpu", error
+            assert any(culprit in str(error) for culprit in indices)
+        else:
+            assert not np.isnan(next(iter(results.values())).astype(np.float32)).any()
+    binding.write(**node.inputs)
+    assert next(iter(binding.run().values())).any()
