@@ -116,7 +116,7 @@ class Worker {
     for (KeyRange rest = task.keys; tile_.take(p, block.s, rest);) {
       const Scores weights = scorer_.score(simd, p, block, tile_);
       simd.softmax(weights, peak_, sum_, keep_);
-      add_weighted_rows(simd, block, weights, load_values(simd, p, block), p.value_size, keep_,
+      add_weighted_rows(simd, block, weights, scorer_.values(p).rows(), p.value_size, keep_,
                         weighted_);
     }
 
@@ -126,12 +126,6 @@ class Worker {
   }
 
  private:
-  const float* const* load_values(const Primitives& simd, const Problem& p, const Block& block) {
-    if (p.latent) return scorer_.keys().rows();
-    values_.load(simd, block, tile_, p.value);
-    return values_.rows();
-  }
-
   void save(const Problem& p, const Block& block, const Partial& target) const {
     std::copy_n(peak_, block.lanes, target.peak);
     std::copy_n(sum_, block.lanes, target.sum);
@@ -161,7 +155,6 @@ class Worker {
 
   Scorer scorer_;
   KeyTile tile_;
-  TileRows values_;
   Matrix weighted_;
   float peak_[kBlockLanes];
   float sum_[kBlockLanes];

@@ -35,8 +35,7 @@ class Worker {
     do {
       const Scores probabilities = scorer_.score(simd, p, block, tile_);
       const Scores score_grads = {score_grads_, probabilities.keys, probabilities.lanes};
-      values_.load(simd, block, tile_, p.value);
-      output_grads_.multiply(simd, block, values_, score_grads);
+      output_grads_.multiply(simd, block, scorer_.values(p), scorer_.keys(), score_grads);
       simd.softmax_backward(probabilities, score_grads_, lse_, delta_, p.softcap);
       add_weighted_rows(simd, block, score_grads, scorer_.keys().rows(), p.head_size, ones_,
                         query_grads_);
@@ -86,7 +85,6 @@ class Worker {
 
   Scorer scorer_;
   KeyTile tile_;
-  TileRows values_;
   LaneRows output_grads_;
   Matrix query_grads_;
   Matrix tile_grads_;

@@ -28,6 +28,7 @@ struct Dots {
   int c_stride;
   const float* const* a;
   const float* const* b;
+  const float* const* upcoming;  // as many rows as a has, to fetch into the cache meanwhile
   int rows;
   int columns;
   int depth;  // padded

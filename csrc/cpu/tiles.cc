@@ -56,10 +56,11 @@ void LaneRows::transpose(int lanes) {
 }
 
 void LaneRows::multiply(const Primitives& simd, const Block& block, const TileRows& keys,
-                        Scores out) const {
+                        const TileRows& upcoming, Scores out) const {
   if (block.is_narrow()) {
     std::fill_n(out.data, out.keys * out.lanes, 0.f);
-    simd.dots({out.data, out.lanes, keys.rows(), rows(), out.keys, block.lanes, padded(width_)});
+    simd.dots({out.data, out.lanes, keys.rows(), rows(), upcoming.rows(), out.keys, block.lanes,
+               padded(width_)});
   } else {
     simd.multiply({out.data, out.lanes, nullptr, keys.matrix().data(), keys.matrix().stride(), 1,
                    by_channel_.rows(), out.keys, out.lanes, width_});
@@ -91,7 +92,8 @@ Scores Scorer::score(const Primitives& simd, const Problem& p, const Block& bloc
                      const KeyTile& tile) {
   const Scores scores = {scores_, tile.count, padded(block.lanes)};
   keys_.load(simd, block, tile, p.key, p.key_tail);
-  queries_.multiply(simd, block, keys_, scores);
+  if (!p.latent) values_.load(simd, block, tile, p.value);
+  queries_.multiply(simd, block, keys_, values(p), scores);
   if (p.softcap > 0.f) simd.softcap(scores, p.softcap);
 
   const int first = tile.keys[0], last = tile.keys[tile.count - 1];

@@ -119,8 +119,10 @@ class LaneRows {
     if (!block.is_narrow()) transpose(block.lanes);
   }
 
-  // The dot product of each key's row with each lane's.
-  void multiply(const Primitives& simd, const Block& block, const TileRows& keys, Scores out) const;
+  // The dot product of each key's row with each lane's. A narrow block waits on memory, so it
+  // fetches the `upcoming` rows meanwhile.
+  void multiply(const Primitives& simd, const Block& block, const TileRows& keys,
+                const TileRows& upcoming, Scores out) const;
 
   const float* const* rows() const { return by_lane_.rows(); }
 
@@ -137,16 +139,19 @@ class Scorer {
  public:
   // Prepares the block's queries: norm, rotary and scale.
   void start(const Primitives& simd, const Problem& p, const Block& block);
-  // Capped, biased, and -inf where a lane does not see a key. Valid until the next call.
+  // Loads the tile's K and V. The scores are capped, biased, and -inf where a lane does not see a
+  // key. All are valid until the next call.
   Scores score(const Primitives& simd, const Problem& p, const Block& block, const KeyTile& tile);
 
   bool sees(int lane, int key) const { return visible_[lane].contains(key); }
   const LaneRows& queries() const { return queries_; }
   const TileRows& keys() const { return keys_; }
+  const TileRows& values(const Problem& p) const { return p.latent ? keys_ : values_; }
 
  private:
   LaneRows queries_;
   TileRows keys_;
+  TileRows values_;
   KeyRange visible_[kBlockLanes];
   alignas(64) float scores_[kTileKeys * kBlockLanes];
 };

@@ -71,6 +71,8 @@ void dots_block(const Dots& p, int row, int column) {
   Floats sums[kRows][4] = {};
   for (int k = 0; k < p.depth; k += kLanes) {
 #pragma GCC unroll 4
+    for (int i = 0; i < kRows; ++i) __builtin_prefetch(p.upcoming[row + i] + k);
+#pragma GCC unroll 4
     for (int j = 0; j < kColumns; ++j) {
       const Floats b = load_floats(p.b[column + j] + k);
 #pragma GCC unroll 4

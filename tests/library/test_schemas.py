@@ -1,0 +1,56 @@
+"""Our operators' names against the installed ONNX Runtime's, and against the library itself."""
+
+import warnings
+from dataclasses import replace
+
+import onnxruntime as ort
+import pytest
+from operators.builders import build
+from operators.cases import Case
+from operators.nodes import SIGNATURES
+
+import ortops
+from ortops import _schemas
+
+STEP = ((3, 2),)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_library_lists_the_public_inputs_and_outputs(name):
+    schema = _schemas.our_schema(name)
+    assert (" ".join(schema.inputs), " ".join(schema.outputs)) == SIGNATURES[name]
+
+
+def test_ours_have_everything_that_the_installed_runtime_has():
+    assert sorted(schema.name for schema in _schemas.stock_schemas()) == list(_schemas.OVERRIDDEN)
+    assert _schemas.find_gaps() == []
+    with warnings.catch_warnings(action="error"):
+        ortops.register(ort.SessionOptions(), override=True)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case("dense", STEP), Case("paged", STEP, cache="uint4"), Case("ragged", STEP)],
+    ids=lambda case: case.layout,
+)
+def test_the_kernel_reads_every_listed_attribute_and_checks_its_type(case):
+    node = build(case)
+    for name in _schemas.our_schema(node.op).attributes:
+        with pytest.raises(Exception, match=f"attribute '{name}' is a list"):
+            node.with_attributes(**{name: [0.5]}).session("cpu")
+
+
+def test_register_warns_of_what_a_newer_runtime_adds(monkeypatch):
+    stock = _schemas.stock_schemas()[0]
+    newer = replace(
+        stock,
+        inputs=(*stock.inputs, "new_input"),
+        outputs=(*stock.outputs, "new_output"),
+        attributes=stock.attributes | {"new_attribute"},
+    )
+    monkeypatch.setattr(_schemas, "stock_schemas", lambda: [newer])
+    named = "input 'new_input', output 'new_output', attribute 'new_attribute'"
+    with pytest.warns(RuntimeWarning, match=f"{stock.name} has {named}"):
+        ortops.register(ort.SessionOptions(), override=True)
+    with warnings.catch_warnings(action="error"):
+        ortops.register(ort.SessionOptions())
