@@ -27,6 +27,8 @@ else()
   # The libraries then run on a Linux with an older C++ runtime. libgcc stays shared, as it is for
   # ONNX Runtime: a second unwinder aborts on an exception that ORT throws through our frames.
   add_link_options(-static-libstdc++ LINKER:--as-needed LINKER:--no-undefined)
+  # The unused parts of that runtime would ask for the newest glibc.
+  add_link_options(LINKER:--gc-sections)
 endif()
 add_link_options(LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/ort/exports.map)
 

@@ -49,7 +49,8 @@ def stock_schemas() -> list[Schema]:
     from onnxruntime.capi import _pybind_state
 
     # Builds without the schema bindings have nothing to compare; the kernel still logs a warning.
-    everything = getattr(_pybind_state, "get_all_operator_schema", list)()
+    if not hasattr(_pybind_state, "get_all_operator_schema"):
+        return []
     return [
         Schema(
             schema.name,
@@ -57,7 +58,7 @@ def stock_schemas() -> list[Schema]:
             tuple(parameter.name for parameter in schema.outputs),
             frozenset(schema.attributes),
         )
-        for schema in everything
+        for schema in _pybind_state.get_all_operator_schema()
         if schema.domain == "com.microsoft" and schema.name in OVERRIDDEN
     ]
 
