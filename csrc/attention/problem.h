@@ -83,6 +83,14 @@ struct Rotary {
     if (pair % 3 == 1 && pair < 3 * sections[1]) return 1;
     return pair % 3 == 2 && pair < 3 * sections[2] ? 2 : 0;
   }
+
+  // Bit i says whether pair `first + i` follows `axis`, which is 1 or 2.
+  ORTOPS_SHARED uint32_t columns_of(int axis, int first) const {
+    const auto below = [&](int pair) { return (1u << lesser(greater(pair - first, 0), 8)) - 1; };
+    if (sections_interleaved) return (0x249u << axis) >> first % 3 & below(3 * sections[axis]);
+    const int begin = axis == 1 ? sections[0] : sections[0] + sections[1];
+    return below(begin + sections[axis]) & ~below(begin);
+  }
 };
 
 // A query at p sees the keys in (p - left, p + right]. Causal is right = 0.

@@ -1,0 +1,43 @@
+set(ORTOPS_CUDA_ARCHITECTURES "80;90a" CACHE STRING
+  "GPUs to build for: 80 (Ampere, Ada, and newer GPUs through PTX), 90a (Hopper), or both")
+option(ORTOPS_CUDA_DEBUG "Bound the kernels' waits, and keep line numbers for sanitizers" OFF)
+
+string(REPLACE "," ";" architectures "${ORTOPS_CUDA_ARCHITECTURES}")
+set(targets "")
+set(names "")
+foreach(architecture IN LISTS architectures)
+  if(architecture STREQUAL "80")
+    list(APPEND targets 80)
+    list(APPEND names sm_80 compute_80)
+  elseif(architecture MATCHES "^90a?$")
+    list(APPEND targets 90a-real)
+    list(APPEND names sm_90a)
+  else()
+    message(FATAL_ERROR
+      "ORTOPS_CUDA_ARCHITECTURES has '${architecture}'; expected 80, 90a, or both with a comma")
+  endif()
+endforeach()
+list(JOIN names ", " names)
+
+function(add_kernels name kind architectures)
+  add_library(${name} ${kind} ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_compile_options(${name} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;-Xptxas=--warn-on-spills>")
+  if(ORTOPS_CUDA_DEBUG OR CMAKE_BUILD_TYPE STREQUAL "Debug")
+    target_compile_definitions(${name} PRIVATE ORTOPS_BOUNDED_WAITS)
+    target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
+  endif()
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cu *.cc)
+file(GLOB hopper_sources CONFIGURE_DEPENDS *_sm90.cu)
+list(REMOVE_ITEM sources ${hopper_sources})
+add_kernels(ortops_cuda STATIC "${targets}" ${sources})
+target_compile_definitions(ortops_cuda PUBLIC ORTOPS_CUDA_ARCHITECTURES_TEXT="${names}")
+
+if("90a-real" IN_LIST targets)
+  add_kernels(ortops_hopper OBJECT 90a-real ${hopper_sources})
+  target_link_libraries(ortops_cuda PRIVATE ortops_hopper)
+  target_compile_definitions(ortops_cuda PRIVATE ORTOPS_WITH_SM90)
+endif()

@@ -1,0 +1,196 @@
+// Latent (MLA) attention on Hopper: one tile of the cache serves as K and as V.
+//
+// 64 rows of 512 outputs fill the registers of two warpgroups. The first computes the scores and
+// the softmax, and shares the weights; each then multiplies them with its half of V. The second has
+// time to spare, and one of its warps loads the tiles.
+
+#include "cuda/products_sm90.cuh"
+#include "cuda/split.cuh"
+#include "cuda/tile_loader.cuh"
+
+namespace ortops::cuda {
+namespace {
+
+constexpr int kKeys = 64;
+constexpr int kStages = 2;
+constexpr int kWarps = 8;
+constexpr int kLoaderWarp = 4;
+constexpr int kWeightsReady = 1, kTileUsed = 2;  // named barriers
+constexpr int kHalfWidth = kLatentValueWidth / 2;
+
+using KeyTile = Tile<kKeys, kLatentKeyWidth>;
+
+struct Tiles {
+  Tile<kLatentRows, kLatentKeyWidth> queries;
+  KeyTile keys[kStages];
+  // For each thread of the second warpgroup, the registers of its twin in the first.
+  Chunk weights[kKeys / 16][ptx::kWarpgroup];
+  float2 rescale[ptx::kWarpgroup];
+};
+
+struct Signals {
+  ptx::Barrier landed[kStages];
+  KeyBits<kKeys> visible[kStages];
+};
+
+// Q is too wide for a prologue in one step. Slabs that do not turn are copied as they are.
+template <class T>
+ORTOPS_DEVICE void stage_latent_queries(const Job& p, const Piece& piece, Tiles& tiles) {
+  constexpr int kCount = kLatentRows / kWarps;
+  const RowTile& tile = piece.tile;
+  const int first_row = warp_index() * kCount;
+  const auto changes = [&](int slab) {
+    const int begin = p.rotary.offset, end = begin + 2 * p.rotary.pairs;
+    return p.scale < 0.f ||
+           (p.rotary.cos && begin < (slab + 1) * kSlabWidth && slab * kSlabWidth < end);
+  };
+  for (int row = first_row + lane_index() / 8; row < first_row + kCount; row += 4) {
+    const RowPlace place = place_of(p, piece.kv_head, tile.first_row + row);
+    const T* source = static_cast<const T*>(p.query.data) +
+                      p.query.index(tile.sequence.first_token + place.query, place.head);
+#pragma unroll
+    for (int slab = 0; slab < KeyTile::kSlabs; ++slab) {
+      const int chunk = slab * 8 + lane_index() % 8;
+      if (changes(slab)) continue;
+      ptx::copy_async(ptx::shared_address(tiles.queries.at(row, chunk)), source + chunk * 8,
+                      row < tile.rows && chunk * 8 < p.head_size);
+    }
+  }
+  ptx::commit_copies();
+#pragma unroll 1
+  for (int slab = 0; slab < KeyTile::kSlabs; ++slab) {
+    if (changes(slab))
+      stage_queries<T, kCount, 8>(p, tile, piece.kv_head, first_row, slab * 8, tiles.queries);
+  }
+  ptx::wait_for_copies<0>();
+  ptx::fence_async_proxy();
+}
+
+template <class T>
+ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cache,
+                          const Piece& piece, Tiles& tiles, Signals& signals, unsigned& use) {
+  using Rows = Softmax<T, kKeys>;
+  const RowTile& tile = piece.tile;
+  const int warp = warp_index(), group = warp / 4, twin = threadIdx.x % ptx::kWarpgroup;
+  const int begin = __shfl_sync(kAllLanes, tile.keys.begin & -kKeys, 0);
+  const int end = __shfl_sync(kAllLanes, tile.keys.end, 0);
+
+  const auto look_up = [&](int key) {
+    return TileLoad<kKeys>(p, cache, tile.sequence, tile.keys, key);
+  };
+  const auto start_load = [&](const TileLoad<kKeys>& load, unsigned stage) {
+    if (lane_index() == 0) signals.visible[stage] = load.visible;
+    load.start(tiles.keys[stage], piece.kv_head, signals.landed[stage]);
+  };
+  if (warp == kLoaderWarp) {
+    for (int i = 0; i < kStages && begin + i * kKeys < end; ++i) {
+      start_load(look_up(begin + i * kKeys), (use + i) % kStages);
+    }
+  }
+  stage_latent_queries<T>(p, piece, tiles);
+  Rows rows;
+  rows.start(p, tile, warp % 4 * 16);
+  __syncthreads();
+
+  float output[kHalfWidth / 8][4] = {};
+  for (int key = begin; key < end; key += kKeys, ++use) {
+    const unsigned stage = use % kStages;
+    KeyTile& keys = tiles.keys[stage];
+    signals.landed[stage].wait(use / kStages);
+    const KeyBits<kKeys> visible = signals.visible[stage];
+    if (!__all_sync(kAllLanes, visible.all())) {
+      zero_hidden_rows(keys, visible, warp, kWarps);
+      __syncthreads();
+    }
+
+    typename Rows::Weights weights;
+    float rescale[2];
+    const auto accumulate = [&] {
+      scale_rows(output, rescale);
+      start_product<T>(output, weights, keys, group * kHalfWidth / kSlabWidth);
+      ptx::wait_for_products<0>();
+      ptx::pin(output);
+    };
+    if (group == 0) {
+      typename Rows::Scores scores;
+      start_product_transposed<T>(scores, tiles.queries, 0, keys);
+      ptx::wait_for_products<0>();
+      ptx::pin(scores);
+      Rows::cap(p, scores);
+      rows.mask(scores, key, visible);
+      rows.update(scores, Rows::factor_of(p), rescale);
+      Rows::narrow(scores, weights);
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) tiles.weights[k][twin] = bit_cast<Chunk>(weights[k]);
+      tiles.rescale[twin] = {rescale[0], rescale[1]};
+      ptx::arrive_at_barrier(kWeightsReady, kWarps * 32);
+      accumulate();
+      ptx::sync_barrier(kTileUsed, kWarps * 32);
+    } else {
+      const int next_key = key + kStages * kKeys;
+      const TileLoad<kKeys> next = look_up(next_key);
+      ptx::sync_barrier(kWeightsReady, kWarps * 32);
+#pragma unroll
+      for (int e = 0; e < kKeys / 4; ++e)
+        weights[e / 4][e % 4] = tiles.weights[e / 4][twin].pairs[e % 4];
+      rescale[0] = tiles.rescale[twin].x;
+      rescale[1] = tiles.rescale[twin].y;
+      accumulate();
+      ptx::sync_barrier(kTileUsed, kWarps * 32);
+      if (warp == kLoaderWarp && next_key < end) start_load(next, stage);
+    }
+  }
+
+  // The state takes the place of the keys.
+  constexpr int kStride = kLatentValueWidth + 4;
+  static_assert(kLatentRows * kStride * sizeof(float) <= sizeof(tiles.keys));
+  float* states = reinterpret_cast<float*>(tiles.keys);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int index = warp % 4 * 16 + lane_index() / 4 + 8 * i;
+    float* row = states + index * kStride;
+    const float2 max_and_sum = rows.max_and_sum(i);
+    if (index >= tile.rows) continue;
+    float2* pairs = reinterpret_cast<float2*>(row + group * kHalfWidth) + lane_index() % 4;
+#pragma unroll
+    for (int n = 0; n < kHalfWidth / 8; ++n)
+      pairs[n * 4] = {output[n][2 * i], output[n][2 * i + 1]};
+    if (group == 0 && lane_index() % 4 == 0)
+      *reinterpret_cast<float2*>(row + kLatentValueWidth) = max_and_sum;
+  }
+  __syncthreads();
+  finish_piece(p, split, piece, {states, kLatentValueWidth, 1, 0});
+  ptx::fence_async_proxy();
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps * 32, 1)
+    latent_kernel(const __grid_constant__ Job p, const __grid_constant__ Split split,
+                  const __grid_constant__ CacheMap cache) {
+  __shared__ SplitWalk walk;
+  __shared__ Signals signals;
+  if (threadIdx.x == 0) {
+    ptx::prefetch_map(cache.map);
+    for (ptx::Barrier& barrier : signals.landed) barrier.init(1);
+    ptx::fence_async_proxy();
+  }
+  ptx::begin_kernel();
+  unsigned use = 0;
+  for (walk.start(p, split); __any_sync(kAllLanes, walk.has_piece()); walk.advance(p, split)) {
+    attend<T>(p, split, cache, walk.piece(), shared_storage<Tiles>(), signals, use);
+  }
+}
+
+}  // namespace
+
+void launch_latent(const Job& p, Split& split, const Context& on) {
+  lay_out_split(p, kKeys, 1, split, on);
+  with_type(p.format, [&](auto type) {
+    launch(latent_kernel<decltype(type)>,
+           {dim3(split.team_size, split.teams), kWarps * 32, kSharedBytes<Tiles>}, on, p, split,
+           map_cache(p, p.key, 0, kKeys));
+  });
+}
+
+}  // namespace ortops::cuda

@@ -1,0 +1,187 @@
+#include "cuda/plan.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+namespace ortops::cuda {
+namespace {
+
+// Longer steps are checked and appended by kernels of their own, with a thread for each token.
+constexpr int kShortStep = 8;
+// The copy engine's swizzle repeats every eight rows, and a box cannot span two blocks.
+constexpr int kBoxRows = 8;
+constexpr int64_t kStagingBytes = int64_t{1} << 30;
+
+bool is_aligned(std::initializer_list<const void*> pointers) {
+  return std::all_of(pointers.begin(), pointers.end(),
+                     [](const void* at) { return reinterpret_cast<uintptr_t>(at) % 16 == 0; });
+}
+
+bool is_aligned(const Tokens& tokens) {
+  return !tokens.data ||
+         (is_aligned({tokens.data}) && (tokens.token_stride | tokens.head_stride) % 8 == 0);
+}
+
+bool is_aligned(const Cache& cache) {
+  return is_aligned({cache.data, cache.group_params}) &&
+         (cache.slot_stride | cache.head_stride | bytes_of(cache.format, cache.width)) % 16 == 0;
+}
+
+int widest(const Problem& p) { return std::max(p.head_size, p.value_size); }
+
+bool fits_tensor_cores(const Problem& p) {
+  return bits_of(p.format) == 16 && (p.head_size | p.value_size) % 8 == 0 && is_aligned(p.query) &&
+         is_aligned(p.gate) && is_aligned({p.output});
+}
+
+bool is_plain(const Problem& p, const Cache& cache) {
+  return cache.format == p.format && cache.scaling == Scaling::kNone;
+}
+
+bool is_plain(const Problem& p) { return is_plain(p, p.key) && is_plain(p, p.value); }
+
+bool has_aligned_caches(const Problem& p) {
+  return is_aligned(p.key) && is_aligned(p.value) && !p.key_tail.data;
+}
+
+bool has_fixed_scale_codes(const Problem& p) {
+  const Format format = p.key.format;
+  return format == p.value.format && p.key.scaling != Scaling::kPerGroup &&
+         p.value.scaling != Scaling::kPerGroup &&
+         (format == Format::kInt8 || format == Format::kFloat8E4M3 || format == Format::kInt4);
+}
+
+bool has_fast_groups(const Cache& cache) {
+  const bool whole_words = cache.group_size >= kSmallestFastGroup && cache.group_size % 8 == 0;
+  return cache.scaling == Scaling::kPerGroup && (whole_words || cache.group_size >= cache.width) &&
+         (cache.format == Format::kUInt8 || cache.format == Format::kUInt4);
+}
+
+bool fits_copy_engine(const Problem& p) {
+  return p.paging.slots > 0 &&
+         (p.lengths.layout != Layout::kPaged || p.paging.block_size % kBoxRows == 0);
+}
+
+// Whether a lane that holds eight channels can apply the norm and the rotation.
+bool transforms_by_vector(const Problem& p, const Norm& norm) {
+  const Rotary& rotary = p.rotary;
+  return (!norm.weight || p.head_size <= 256) &&
+         (!rotary.cos || (rotary.pairs | rotary.offset) % 8 == 0) &&
+         is_aligned({norm.weight, rotary.cos, rotary.sin});
+}
+
+SplitKernel choose_split(const Problem& p, bool hopper) {
+  if (!fits_tensor_cores(p) || !has_aligned_caches(p)) return SplitKernel::kGeneric;
+  if (widest(p) <= 256) {
+    const bool grouped = has_fast_groups(p.key) && has_fast_groups(p.value) &&
+                         bits_of(p.key.format) >= bits_of(p.value.format);
+    const bool known = is_plain(p) || has_fixed_scale_codes(p) || grouped;
+    return known ? SplitKernel::kDecode : SplitKernel::kGeneric;
+  }
+  const bool fits = p.head_size <= kLatentKeyWidth && p.value_size <= kLatentValueWidth;
+  return hopper && p.latent && fits && !p.bias.data && is_plain(p) && fits_copy_engine(p)
+             ? SplitKernel::kLatent
+             : SplitKernel::kGeneric;
+}
+
+int heads_that_fit_l2(const Problem& p, const Device& device) {
+  const int64_t head_bytes = int64_t{2} * p.max_keys * (p.head_size + p.value_size);
+  int heads = p.kv_heads;
+  while (heads > 1 && (p.kv_heads % heads || heads * head_bytes > device.l2_bytes / 2)) --heads;
+  return heads;
+}
+
+void plan_prompts(const Problem& p, const Device& device, bool hopper, Plan& plan) {
+  if (!fits_tensor_cores(p) || widest(p) > 256 || p.key.width % 8) return;
+  const bool staged = !is_plain(p);
+  // Whether a prompt finds room to be staged depends on its neighbours.
+  if (staged ? p.batch_invariant : !has_aligned_caches(p)) return;
+
+  // A prompt kernel that cannot fill the chip loses to splitting the keys.
+  const bool few = !p.batch_invariant && p.lengths.batch * p.kv_heads * 4 <= device.multiprocessors;
+  const int threshold = std::max(1, (few ? 128 : 64) / p.group());
+  if (p.max_queries <= threshold) return;
+
+  const bool sm90 = hopper && !p.bias.data && (staged || fits_copy_engine(p));
+  const int bucket = width_bucket(widest(p));
+  plan.prompt = sm90 ? PromptKernel::kSm90 : PromptKernel::kSm80;
+  plan.prompt_rows = sm90 ? sm90_prompt_rows(bucket) : sm80_prompt_rows(bucket);
+  plan.prompt_threshold = threshold;
+
+  plan.heads_per_pass = heads_that_fit_l2(p, device);
+
+  const int64_t all_keys = int64_t{p.lengths.batch} * p.max_keys;
+  if (staged) {
+    const int64_t slot_bytes = int64_t{2} * p.kv_heads * (p.head_size + p.value_size);
+    const int64_t room = std::max<int64_t>(kStagingBytes / slot_bytes, p.max_keys);
+    plan.staged_slots = static_cast<int>(std::clamp<int64_t>(all_keys, 1, room));
+  }
+  const bool may_mix =
+      p.lengths.batch > 1 && (p.lengths.layout != Layout::kDense || p.lengths.queries);
+  if (!may_mix && !p.batch_invariant && (!staged || all_keys <= plan.staged_slots)) {
+    plan.split = SplitKernel::kNone;
+    plan.prompt_threshold = 0;
+  }
+}
+
+int choose_split_rows(const Problem& p, const Plan& plan) {
+  if (plan.split == SplitKernel::kLatent) return kLatentRows;
+  if (plan.split == SplitKernel::kGeneric) return kGenericRows;
+  // Beside prompts, the short sequences are nearly always single tokens.
+  const bool single = plan.prompt != PromptKernel::kNone || p.batch_invariant;
+  const int64_t rows = int64_t{single ? 1 : p.max_queries} * p.group();
+  const int most = !is_plain(p) ? 8 : widest(p) <= 128 ? 32 : 16;  // what fits the registers
+  return std::min(most, rows <= 8 ? 8 : rows <= 16 ? 16 : 32);
+}
+
+Append choose_append(const Problem& p, const Plan& plan) {
+  if (!p.new_key.data) return Append::kNone;
+  const bool by_vector = fits_tensor_cores(p) && has_aligned_caches(p) && is_aligned(p.new_key) &&
+                         is_aligned(p.new_value) && transforms_by_vector(p, p.key_norm) &&
+                         (is_plain(p) || has_fixed_scale_codes(p));
+  if (!by_vector) return Append::kByElement;
+  // Blocks of one launch do not see each other's writes, which a slot mapping or a prompt in
+  // shared blocks may count on.
+  const bool in_decode = plan.split == SplitKernel::kDecode && plan.prompt == PromptKernel::kNone &&
+                         !plan.prepare_query && !p.paging.slot_mapping &&
+                         p.max_queries <= kShortStep;
+  return in_decode ? Append::kInDecode : Append::kByVector;
+}
+
+}  // namespace
+
+Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
+  const bool hopper = device.hopper && !force_sm80;
+  Plan plan;
+  plan.check_positions =
+      p.rotary.cos && p.rotary.position_ids && p.max_queries > kShortStep && p.lengths.batch > 0;
+  plan.split = choose_split(p, hopper);
+  plan_prompts(p, device, hopper, plan);
+  plan.split_rows = choose_split_rows(p, plan);
+
+  const bool in_prologue = plan.split != SplitKernel::kGeneric && !p.scores.data &&
+                           transforms_by_vector(p, p.query_norm);
+  const bool transformed = p.rotary.cos || p.query_norm.weight;
+  plan.prepare_query = p.query_format != p.format || (transformed && !in_prologue);
+  plan.append = choose_append(p, plan);
+  return plan;
+}
+
+Plan make_backward_plan(const GradProblem& problem, const Device& device, bool force_sm80) {
+  const Problem& p = problem.forward;
+  const int tile_bytes = kGradTile * width_bucket(widest(p)) * 2;
+  const bool fits = fits_tensor_cores(p) && has_aligned_caches(p) && widest(p) <= 256 &&
+                    is_aligned({problem.output_grad, problem.query_grad}) &&
+                    4 * tile_bytes < device.block_shared_bytes && p.lengths.batch > 0 &&
+                    p.max_keys > 0;
+  Plan plan;
+  plan.prompt = !fits                          ? PromptKernel::kGeneric
+                : device.hopper && !force_sm80 ? PromptKernel::kSm90
+                                               : PromptKernel::kSm80;
+  plan.prompt_rows = fits ? kGradTile : kGenericRows;
+  plan.prompt_threshold = 0;
+  plan.heads_per_pass = heads_that_fit_l2(p, device);
+  return plan;
+}
+
+}  // namespace ortops::cuda

@@ -1,0 +1,63 @@
+// Which kernels run a problem. The choice reads shapes and host-side bounds, never lengths, so a
+// CUDA graph captured once is right at every length.
+#pragma once
+
+#include "attention/problem.h"
+
+namespace ortops::cuda {
+
+struct Device {
+  int multiprocessors = 0;
+  int block_shared_bytes = 0;           // the most that one block may ask for
+  int multiprocessor_shared_bytes = 0;  // all of it
+  int l2_bytes = 0;
+  bool hopper = false;  // the sm_90a code is what runs
+};
+
+enum class Append : uint8_t {
+  kNone,
+  kInDecode,
+  kByVector,   // 16-byte accesses
+  kByElement,  // any size and format
+};
+
+// These split a sequence's keys over the chip, and take any number of queries.
+enum class SplitKernel : uint8_t { kNone, kDecode, kLatent, kGeneric };
+
+// These give each tile of queries to one block, and so want many queries.
+enum class PromptKernel : uint8_t { kNone, kSm80, kSm90, kGeneric /* backward only */ };
+
+struct Plan {
+  bool check_positions = false;  // in a kernel of its own
+  bool prepare_query = false;    // norm, rotary and widening, in a pass of their own
+  Append append = Append::kNone;
+
+  SplitKernel split = SplitKernel::kNone;
+  int split_rows = 0;  // in a tile; a row is one query head of one token
+
+  PromptKernel prompt = PromptKernel::kNone;
+  int prompt_rows = 0;
+  int prompt_threshold = kMaxPosition;  // a sequence with more queries is a prompt
+  int heads_per_pass = 0;               // so many heads' keys stay in L2 while all their tiles run
+  int staged_slots = 0;                 // room for prompts' dequantized keys
+};
+
+Plan make_plan(const Problem& problem, const Device& device, bool force_sm80);
+Plan make_backward_plan(const GradProblem& problem, const Device& device, bool force_sm80);
+
+// Head sizes pad to these.
+ORTOPS_SHARED constexpr int width_bucket(int width) {
+  return width <= 64 ? 64 : width <= 128 ? 128 : 256;
+}
+
+constexpr int kLatentKeyWidth = 576;
+constexpr int kLatentValueWidth = 512;
+constexpr int kLatentRows = 64;
+constexpr int kGenericRows = 8;
+constexpr int kGradTile = 64;
+constexpr int kSmallestFastGroup = 32;
+
+constexpr int sm80_prompt_rows(int bucket) { return bucket <= 128 ? 128 : 64; }
+constexpr int sm90_prompt_rows(int bucket) { return bucket <= 64 ? 192 : 128; }
+
+}  // namespace ortops::cuda

@@ -1,0 +1,71 @@
+// The work list of the prompt kernels: an item is a tile of rows for one KV head.
+#pragma once
+
+#include "cuda/result.cuh"
+
+namespace ortops::cuda {
+
+ORTOPS_DEVICE KeyRange keys_in_use(const Problem& p, const Sequence& s) {
+  return visible_keys(p, s, 0, s.queries - 1);
+}
+
+// One block lists the tiles, each sequence's longest first, and finds room for staged keys.
+template <int kThreads>
+ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts) {
+  __shared__ int3 listed[kThreads];  // a sequence's first tile, its tile count and its first slot
+  int64_t tiles = 0, slots = 0;
+  for (int first = 0; first < p.lengths.batch; first += blockDim.x) {
+    const int b = first + threadIdx.x, active = lesser<int>(p.lengths.batch - first, blockDim.x);
+    Sequence s = threadIdx.x < active ? sequence_at(p, b) : Sequence{};
+    bool is_prompt = s.queries > prompts.routing.threshold;
+    if (prompts.routing.staged_at) {
+      const KeyRange keys = is_prompt ? keys_in_use(p, s) : KeyRange{};
+      const Scan room = block_scan(keys.end - keys.begin, active);
+      const int64_t at = slots + room.before;
+      is_prompt &= at + (keys.end - keys.begin) <= prompts.staged_slots;
+      if (threadIdx.x < active) prompts.routing.staged_at[b] = is_prompt ? at : kNoSlot;
+      s.first_slot = at - keys.begin;
+      slots += room.total;
+      __syncthreads();
+    }
+    const int count = is_prompt ? ceil_div(s.queries * p.group_size, prompts.tile_rows) : 0;
+    const Scan place = block_scan(count, active);
+    listed[threadIdx.x] = {int(lesser<int64_t>(tiles + place.before, prompts.max_tiles)), count,
+                           s.first_slot};
+    tiles += place.total;
+    __syncthreads();
+
+    for (int i = threadIdx.x / 32; i < active; i += blockDim.x / 32) {
+      const auto [first_tile, tile_count, first_slot] = listed[i];
+      if (tile_count == 0) continue;
+      Sequence prompt = sequence_at(p, first + i);
+      prompt.first_slot = first_slot;
+      // Only sequences whose offsets overlap can overflow the list.
+      for (int t = lane_index(); t < lesser(tile_count, prompts.max_tiles - first_tile); t += 32) {
+        const int first_row = (tile_count - 1 - t) * prompts.tile_rows;
+        prompts.tiles[first_tile + t] = make_row_tile(p, prompt, first_row, prompts.tile_rows);
+      }
+    }
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) *prompts.counters = {int(lesser<int64_t>(tiles, prompts.max_tiles)), 0};
+}
+
+struct Item {
+  int tile;
+  int kv_head;  // Nkv or more after the last item
+};
+
+ORTOPS_DEVICE Item item_at(const Prompts& prompts, unsigned index, int tiles) {
+  const unsigned heads = prompts.heads_per_pass, rank = index / heads;
+  if (tiles == 0) return {0, kMaxPosition};
+  return {int(rank % tiles), int(rank / tiles * heads + index % heads)};
+}
+
+// `read_slot` for the caches of `prompts`.
+ORTOPS_DEVICE int prompt_slot(const Problem& p, const Sequence& s, int key, bool staged) {
+  const int slot = read_slot(p, s, key);
+  return staged && slot != kNoSlot ? s.first_slot + key : slot;
+}
+
+}  // namespace ortops::cuda

@@ -1,0 +1,128 @@
+// Instructions that every supported GPU has. Shared memory goes by its 32-bit address.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define ORTOPS_DEVICE __device__ __forceinline__
+
+namespace ortops::cuda {
+
+using Half = __half;
+using BFloat = __nv_bfloat16;
+
+template <class T>
+constexpr bool kIsHalf = std::is_same_v<T, Half>;
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+namespace ptx {
+
+ORTOPS_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Programmatic dependent launch: on Hopper a kernel may start before the previous one has ended.
+// Every kernel waits before it exits, so waiting for one is waiting for all before it.
+ORTOPS_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+ORTOPS_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+ORTOPS_DEVICE void begin_kernel() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
+// Without `valid` it writes zeros and reads nothing.
+template <int kBytes = 16>
+ORTOPS_DEVICE void copy_async(uint32_t target, const void* source, bool valid) {
+  const int size = valid ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source),
+                 "n"(kBytes), "r"(size)
+                 : "memory");
+  }
+}
+
+ORTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+ORTOPS_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements; lanes 8m..8m+7 give the row addresses of matrix m.
+// Lane 4g+t receives elements (g, 2t) and (g, 2t+1) of each, or of its transpose.
+template <bool kTransposed = false>
+ORTOPS_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+ORTOPS_DEVICE uint32_t transpose_matrix(uint32_t m) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(m));
+  return m;
+}
+
+// c (16x8) += a (16x16) * b (16x8). Lane 4g+t holds c(g, 2t), c(g, 2t+1), c(g+8, 2t), c(g+8, 2t+1).
+template <class T>
+ORTOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define ORTOPS_MMA(TYPE)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kIsHalf<T>) {
+    ORTOPS_MMA("f16");
+  } else {
+    ORTOPS_MMA("bf16");
+  }
+#undef ORTOPS_MMA
+}
+
+ORTOPS_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// As exact as a 16-bit result: the relative error is at most 2^-11.
+ORTOPS_DEVICE float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Named barriers; 0 is __syncthreads.
+ORTOPS_DEVICE void sync_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+ORTOPS_DEVICE void arrive_at_barrier(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+}  // namespace ptx
+}  // namespace ortops::cuda

@@ -1,0 +1,82 @@
+// Hopper's copy engine, and the barriers that it signals.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/sm80.cuh"
+
+namespace ortops::cuda::ptx {
+
+class Barrier {
+ public:
+  ORTOPS_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  ORTOPS_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // The phase then also waits for this many bytes from the copy engine.
+  ORTOPS_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns when phase number `phase` has ended. Phase -1 has.
+  ORTOPS_DEVICE void wait(int phase) {
+#ifdef ORTOPS_BOUNDED_WAITS
+    constexpr long long kPatience = 1ll << 33;  // cycles: about five seconds
+    for (const long long start = clock64(); !has_ended(phase);) {
+      // A faulting store, since a trap would make ptxas ignore setmaxnreg.
+      if (clock64() - start > kPatience) asm volatile("st.global.u32 [%0], 0;" ::"l"(0ll));
+    }
+#else
+    while (!has_ended(phase)) {
+    }
+#endif
+  }
+
+  ORTOPS_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  ORTOPS_DEVICE bool has_ended(int phase) {
+    uint32_t ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(phase & 1)
+        : "memory");
+    return ended;
+  }
+
+  uint64_t state_;
+};
+
+// Orders this thread's shared-memory accesses before those of the copy engine and of wgmma.
+ORTOPS_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// What lies outside the tensor arrives as zeros.
+ORTOPS_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int x, int y, int z,
+                            Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(landed.address())
+      : "memory");
+}
+
+ORTOPS_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+ORTOPS_DEVICE void prefetch_to_l2(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
+}  // namespace ortops::cuda::ptx

@@ -1,0 +1,158 @@
+// The online softmax of a warp's 16 rows, in the accumulator layout that mma and wgmma share: lane
+// 4g+t has rows g and g+8, and of each block n of 8 keys the keys 2t and 2t+1.
+#pragma once
+
+#include "cuda/chunk.cuh"
+#include "cuda/result.cuh"
+
+namespace ortops::cuda {
+
+// A bit for each key of a tile. Keys that only some rows see, by position, may be set.
+template <int kKeys>
+struct alignas(16) KeyBits {
+  static constexpr int kWords = ceil_div(kKeys, 32);
+  uint32_t words[kWords];
+
+  ORTOPS_DEVICE bool all() const {
+    uint32_t common = kKeys % 32 ? words[kWords - 1] | ~0u << kKeys % 32 : words[kWords - 1];
+#pragma unroll
+    for (int w = 0; w < kWords - 1; ++w) common &= words[w];
+    return common == ~0u;
+  }
+};
+
+template <class T, int kKeys>
+class Softmax {
+ public:
+  using Scores = float[kKeys / 8][4];
+  using Weights = uint32_t[kKeys / 16][4];
+
+  ORTOPS_DEVICE void start(const Job& p, const RowTile& tile, int first_row) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // Rows past the tile's end repeat its last one, so that they never force a mask.
+      const int row = lesser(row_of(first_row, i), tile.rows - 1);
+      seen_[i] = visible_keys(p, tile.sequence, place_of(p, 0, tile.first_row + row).query);
+      max_[i] = -INFINITY;
+      sum_[i] = 0.f;
+    }
+  }
+
+  // What `cap` leaves to be multiplied; that happens in the exponent's own fma.
+  ORTOPS_DEVICE static float factor_of(const Job& p) {
+    return (p.softcap > 0.f ? p.softcap : fabsf(p.scale)) * kLog2E;
+  }
+
+  ORTOPS_DEVICE static void cap(const Job& p, Scores& scores) {
+    if (!(p.softcap > 0.f)) return;
+    const float factor = __fdividef(fabsf(p.scale), p.softcap);
+    each(scores, [&](float& score, int, int) { score = ptx::tanh(score * factor); });
+  }
+
+  // Applies `factor_of` too.
+  ORTOPS_DEVICE void add_bias(const Job& p, const RowTile& tile, int kv_head, int first_row,
+                              int first_key, Scores& scores) const {
+    const Sequence& s = tile.sequence;
+    const int mine = first_key + lane_index() % 4 * 2;
+    const T* rows[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = lesser(row_of(first_row, i), tile.rows - 1);
+      const RowPlace place = place_of(p, kv_head, tile.first_row + row);
+      rows[i] = static_cast<const T*>(p.bias.data) +
+                p.bias.index(s.index, place.head, place.query) + s.origin + mine;
+    }
+    const float factor = factor_of(p);
+    each(scores, [&](float& score, int i, int key) {
+      score = score * factor + (mine + key < seen_[i].end ? float(rows[i][key]) * kLog2E : 0.f);
+    });
+  }
+
+  // Does work only on the edges of the mask.
+  ORTOPS_DEVICE void mask(Scores& scores, int first_key, const KeyBits<kKeys>& visible) const {
+    const bool inside = greater(seen_[0].begin, seen_[1].begin) <= first_key &&
+                        first_key + kKeys <= lesser(seen_[0].end, seen_[1].end);
+    if (__all_sync(kAllLanes, inside && visible.all())) return;
+    uint32_t bits[2][KeyBits<kKeys>::kWords];
+#pragma unroll
+    for (int e = 0; e < 2 * KeyBits<kKeys>::kWords; ++e) {
+      const int i = e % 2, w = e / 2;
+      const auto from = [&](int key) {
+        return __funnelshift_lc(0, ~0u, max(key - first_key - 32 * w, 0));
+      };
+      bits[i][w] =
+          (visible.words[w] & from(seen_[i].begin) & ~from(seen_[i].end)) >> lane_index() % 4 * 2;
+    }
+    each(scores, [&](float& score, int i, int key) {
+      if (!(bits[i][key / 32] >> key % 32 & 1)) score = -INFINITY;
+    });
+  }
+
+  // Turns scores into weights, and gives the factor that brings earlier sums to the new maximum.
+  ORTOPS_DEVICE void update(Scores& scores, float factor, float (&rescale)[2]) {
+    float top[2] = {-INFINITY, -INFINITY}, base[2];
+    each(scores, [&](float& score, int i, int) { top[i] = fmaxf(top[i], score); });
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      top[i] = fmaxf(max_[i], lane_max(top[i], 1, 4) * factor);
+      base[i] = pivot(top[i]);
+      rescale[i] = ptx::exp2(max_[i] - base[i]);
+      max_[i] = top[i];
+      sum_[i] *= rescale[i];
+    }
+    each(scores, [&](float& score, int i, int) {
+      score = ptx::exp2(score * factor - base[i]);
+      sum_[i] += score;
+    });
+  }
+
+  ORTOPS_DEVICE static void narrow(const Scores& scores, Weights& weights) {
+#pragma unroll
+    for (int e = 0; e < kKeys / 4; ++e) {
+      const float (&block)[4] = scores[e / 2];
+      weights[e / 4][e % 4] = pack<T>(block[e % 2 * 2], block[e % 2 * 2 + 1]);
+    }
+  }
+
+  ORTOPS_DEVICE float2 max_and_sum(int i) const { return {max_[i], lane_sum(sum_[i], 1, 4)}; }
+
+  // Writes the log-sum-exp, and gives the factors that normalize the output.
+  ORTOPS_DEVICE void finish(const Job& p, const RowTile& tile, int kv_head, int first_row,
+                            float (&factors)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = row_of(first_row, i);
+      const RowPlace place = place_of(p, kv_head, tile.first_row + row);
+      const float2 state = max_and_sum(i);
+      const Normalizer normalizer = normalize(p, place.head, state.x, state.y);
+      factors[i] = normalizer.factor;
+      if (p.lse && row < tile.rows && lane_index() % 4 == 0) {
+        p.lse[int64_t{tile.sequence.first_token + place.query} * p.heads + place.head] =
+            normalizer.lse;
+      }
+    }
+  }
+
+ private:
+  ORTOPS_DEVICE static int row_of(int first_row, int i) {
+    return first_row + lane_index() / 4 + 8 * i;
+  }
+
+  // Calls change(score, which row, key relative to the lane's first).
+  template <class Change>
+  ORTOPS_DEVICE static void each(Scores& scores, Change change) {
+#pragma unroll
+    for (int e = 0; e < kKeys / 2; ++e) change(scores[e / 4][e % 4], e / 2 % 2, e / 4 * 8 + e % 2);
+  }
+
+  KeyRange seen_[2];
+  float max_[2], sum_[2];
+};
+
+template <int kBlocks>
+ORTOPS_DEVICE void scale_rows(float (&output)[kBlocks][4], const float (&factors)[2]) {
+#pragma unroll
+  for (int e = 0; e < kBlocks * 4; ++e) output[e / 4][e % 4] *= factors[e / 2 % 2];
+}
+
+}  // namespace ortops::cuda

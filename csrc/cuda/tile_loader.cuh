@@ -1,0 +1,120 @@
+// One warp loads tiles of a cache with the copy engine, a box for each block and slab.
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include <numeric>
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/softmax.cuh"
+#include "cuda/tile.cuh"
+
+namespace ortops::cuda {
+
+// A cache as a tensor of (channel, slot, head).
+struct CacheMap {
+  CUtensorMap map;
+  int box_rows;
+  bool paged;  // otherwise a sequence's slots are consecutive
+};
+
+inline CacheMap map_cache(const Problem& p, const Cache& cache, int staged_slots, int tile_keys) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    expect_success(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                    cudaEnableDefault),
+                   "to find the driver's tensor maps");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  CacheMap result{};
+  result.paged = !staged_slots && p.lengths.layout == Layout::kPaged;
+  result.box_rows = result.paged ? std::gcd(p.paging.block_size, tile_keys) : tile_keys;
+  // A dense cache's heads overlap its slots, and the last head must end with the buffer.
+  const int64_t overlap = (p.kv_heads - 1) * cache.head_stride / cache.slot_stride;
+  const cuuint64_t slots = staged_slots ? staged_slots : p.paging.slots - overlap;
+  const cuuint64_t sizes[] = {cuuint64_t(cache.width), slots, cuuint64_t(p.kv_heads)};
+  const cuuint64_t strides[] = {cuuint64_t(cache.slot_stride), cuuint64_t(cache.head_stride)};
+  const cuuint32_t box[] = {kSlabWidth, cuuint32_t(result.box_rows), 1}, steps[] = {1, 1, 1};
+  const CUresult status =
+      encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, cache.data, sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("CUDA refused the cache's tensor map: error " +
+                             std::to_string(status));
+  }
+  return result;
+}
+
+// Looks a tile up when made, so that the wait for a free buffer hides the lookup.
+template <int kKeys>
+class TileLoad {
+ public:
+  // Keys outside `in_use` count as hidden.
+  ORTOPS_DEVICE TileLoad(const Problem& p, const CacheMap& cache, const Sequence& s,
+                         KeyRange in_use, int first_key)
+      : cache_(cache) {
+    const int key = first_key + lane_index() * cache.box_rows;
+    const bool has_box = lane_index() * cache.box_rows < kKeys;
+    slot_ = s.first_slot + key;
+    bool plain = !p.mask.keys && in_use.begin <= first_key && first_key + kKeys <= in_use.end;
+    if (cache.paged) {
+      slot_ = has_box && key < in_use.end ? slot_of(p, s, key) : kNoSlot;
+      plain &= !__any_sync(kAllLanes, has_box && slot_ == kNoSlot);
+      if (slot_ == kNoSlot) slot_ = p.paging.slots;  // outside the tensor
+    } else {
+      plain &= p.lengths.layout != Layout::kPaged;  // staged from blocks that may be unmapped
+    }
+    bool seen[KeyBits<kKeys>::kWords];
+#pragma unroll
+    for (int w = 0; w < KeyBits<kKeys>::kWords; ++w) {
+      const int mine = first_key + w * 32 + lane_index();
+      seen[w] = plain || (in_use.contains(mine) && read_slot(p, s, mine) != kNoSlot);
+    }
+#pragma unroll
+    for (int w = 0; w < KeyBits<kKeys>::kWords; ++w)
+      visible.words[w] = __ballot_sync(kAllLanes, seen[w]);
+  }
+
+  // Counts as one arrival at `landed`.
+  template <int kWidth>
+  ORTOPS_DEVICE void start(Tile<kKeys, kWidth>& tile, int head, ptx::Barrier& landed) const {
+    if (lane_index() == 0) landed.arrive_expecting(sizeof(tile));
+    __syncwarp();
+    const int row = lane_index() * cache_.box_rows;
+    if (row < kKeys) {
+#pragma unroll
+      for (int slab = 0; slab < tile.kSlabs; ++slab) {
+        ptx::load_box(tile.address() + slab * tile.kSlabBytes + row * kSlabRowBytes, cache_.map,
+                      slab * kSlabWidth, slot_, head, landed);
+      }
+    }
+    __syncwarp();
+  }
+
+  KeyBits<kKeys> visible;
+
+ private:
+  const CacheMap& cache_;
+  int slot_;  // of this lane's box
+};
+
+// The copy engine brings hidden rows too, and a weight of 0 would not stop a NaN in them. Each
+// calling warp takes the slabs from `first_slab` on, `slab_step` apart.
+template <int kKeys, int kWidth>
+ORTOPS_DEVICE void zero_hidden_rows(Tile<kKeys, kWidth>& tile, const KeyBits<kKeys>& visible,
+                                    int first_slab = 0, int slab_step = 1) {
+#pragma unroll
+  for (int w = 0; w < KeyBits<kKeys>::kWords; ++w) {
+    const int row = w * 32 + lane_index();
+    if (row >= kKeys || visible.words[w] >> lane_index() & 1) continue;
+#pragma unroll 1
+    for (int slab = first_slab; slab < tile.kSlabs; slab += slab_step) {
+#pragma unroll
+      for (int chunk = 0; chunk < 8; ++chunk) store_chunk(tile.at(row, slab * 8 + chunk), Chunk{});
+    }
+  }
+  ptx::fence_async_proxy();
+}
+
+}  // namespace ortops::cuda
