@@ -1,0 +1,1 @@
+"""The graph passes behind `ortops.fuse`. Nothing in this package is public."""

@@ -1,0 +1,158 @@
+"""The pass that replaces each attention block of a model with one GroupQueryAttention node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ortops._report import BlockReport
+from ortops.passes import _stock
+from ortops.passes._anchors import Anchor, find_anchor
+from ortops.passes._builder import Builder
+from ortops.passes._check import Checker
+from ortops.passes._emit import Emitter, Rewrite
+from ortops.passes._graph import STOCK, Flow, Unproven, redirect, remove_dead_code, scopes
+from ortops.passes._interface import modifiers_of, readings
+from ortops.passes._lab import Lab
+from ortops.passes._masks import MaskNamer
+from ortops.passes._recognize import describe
+from ortops.passes._sizes import bias_follows_mask, growing_reason, renew_sizes
+from ortops.passes._step import Step
+
+_ANCHORS = ("Softmax", "Attention")
+_OLDEST_OPSET = 11
+
+
+@dataclass
+class Outcome:
+    blocks: list[BlockReport] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    in_place: bool = False
+
+
+def fuse_attention(
+    model: ir.Model, domain: str, progress: Callable[[int, int], None], in_place: bool = True
+) -> Outcome:
+    """Fuse what can be proven. Without `in_place`, reads of the past's length stay as they are."""
+    outcome = Outcome()
+    candidates = [
+        (graph, parents)
+        for graph, parents in scopes(model.graph)
+        if any(node.op_type in _ANCHORS for node in graph)
+    ]
+    op = None
+    for graph, parents in candidates:
+        flow = Flow(model, graph, parents)
+        anchors = [anchor for node in graph if (anchor := find_anchor(flow, node))]
+        if not anchors:
+            continue
+        try:
+            lab = _open_lab(flow, anchors, parents)
+        except Unproven as reason:
+            outcome.blocks += [_left(anchor, reason) for anchor in anchors]
+            continue
+        step = Step(op := Builder(model), lab.interface)
+        rewrites = _rewrite_all(lab, step, anchors, domain, outcome, progress)
+        if rewrites:
+            _apply(lab, step, rewrites, outcome, in_place, whole=len(rewrites) == len(anchors))
+        # Even with nothing to keep: the nodes that were tried have to let go of their inputs.
+        op.commit(graph)
+        model.graph.sort()
+    if op is not None:
+        remove_dead_code(model.graph)
+    if any(block.fused for block in outcome.blocks):
+        model.opset_imports.setdefault(domain, 1)
+    return outcome
+
+
+def _open_lab(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node]) -> Lab:
+    if loops := [node.op_type for node in parents if node.op_type != "If"]:
+        raise Unproven(f"it is inside a {loops[0]}")
+    if (opset := flow.model.opset_imports[""]) < _OLDEST_OPSET:
+        raise Unproven(f"opset {opset} is too old; export with opset 14 or newer")
+    modifiers = modifiers_of([value for anchor in anchors for value in anchor.modified])
+    interfaces = readings(flow, anchors[0].value, modifiers)
+    return Lab(flow, interfaces, [anchor.mixers[0].outputs[0] for anchor in anchors])
+
+
+def _name(anchor: Anchor) -> str:
+    return anchor.node.name or anchor.node.outputs[0].name or anchor.node.op_type
+
+
+def _left(anchor: Anchor, reason: Unproven) -> BlockReport:
+    return BlockReport(_name(anchor), fused=False, reason=str(reason))
+
+
+def _rewrite_all(
+    lab: Lab,
+    step: Step,
+    anchors: Sequence[Anchor],
+    domain: str,
+    outcome: Outcome,
+    progress: Callable[[int, int], None],
+) -> list[Rewrite]:
+    masks, emitter, checker = MaskNamer(lab), Emitter(lab, step, domain), Checker(lab)
+    rewrites: list[Rewrite] = []
+    taken: set[ir.Value] = set()
+
+    def rewrite(anchor: Anchor) -> Rewrite:
+        failure = Unproven()
+        for block in describe(lab, masks, anchor, taken, extended=domain != STOCK):
+            if domain == STOCK:
+                _stock.require_expressible(block)
+            try:
+                checker.require_equal(candidate := emitter.emit(block))
+                return candidate
+            except Unproven as reason:
+                failure = reason
+        raise failure
+
+    for done, anchor in enumerate(anchors):
+        progress(done, len(anchors))
+        try:
+            rewrites.append(rewrite(anchor))
+        except Unproven as reason:
+            outcome.blocks.append(_left(anchor, reason))
+            continue
+        block = rewrites[-1].block
+        taken.update(cache.past for cache in block.caches or ())
+        notes = _stock.refusals(block) if domain == STOCK else ()
+        outcome.blocks.append(BlockReport(_name(anchor), True, block.features(), notes=notes))
+    progress(len(anchors), len(anchors))
+    return rewrites
+
+
+def _apply(
+    lab: Lab, step: Step, rewrites: Sequence[Rewrite], outcome: Outcome, in_place: bool, whole: bool
+) -> None:
+    biases = {lab.identity(t.value): t.value for r in rewrites for t in r.block.bias}
+    wide_bias = bool(biases) and bias_follows_mask(lab, biases.values())
+    lab.finish()
+    for rewrite in rewrites:
+        for old, new in ((rewrite.block.output.value, rewrite.output), *rewrite.presents.items()):
+            redirect(old, new)
+        for old, new in rewrite.presents.items():
+            if not new.is_graph_output() and (output := _passed_on(lab, old)):
+                redirect(output, new)
+
+    reason = growing_reason(lab, rewrites) if whole else "some of its attention is not fused"
+    in_place = outcome.in_place = in_place and bool(lab.interface.pasts) and reason is None
+    if reason and lab.interface.pasts:
+        outcome.notes.append(f"The model keeps a growing cache only: {reason}.")
+    if not renew_sizes(lab, step, rewrites, in_place, wide_bias) and in_place:
+        outcome.notes.append(
+            "A CUDA graph cannot capture the model: "
+            "a shape outside the fused nodes depends on the cached length."
+        )
+
+
+def _passed_on(lab: Lab, present: ir.Value) -> ir.Value | None:
+    """The graph output that is `present` itself, behind nodes that do nothing."""
+    for reader in lab.flow.readers[present]:
+        copy = reader.outputs[0]
+        idle = reader.op_type in ("Cast", "Identity") and lab.dtype(copy) == lab.dtype(present)
+        if idle and (output := copy if copy.is_graph_output() else _passed_on(lab, copy)):
+            return output
+    return None

@@ -1,0 +1,196 @@
+"""What the model's inputs are for, judged by how the graph uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ortops.passes._graph import (
+    PROJECTIONS,
+    RESHAPES,
+    Flow,
+    attribute,
+    contents_read,
+    is_grouped_attention,
+    operand,
+    operands,
+    upstream,
+)
+
+#: An input axis: a static length, or the name of a field of `Sizes`.
+Axis = int | str
+
+
+class Sizes(NamedTuple):
+    """The sizes of one step. `other` is any length that is not this sequence's."""
+
+    batch: int
+    new: int
+    past: int
+    other: int = 13
+
+    @property
+    def total(self) -> int:
+        return self.past + self.new
+
+
+@dataclass(frozen=True)
+class Interface:
+    """One reading of the inputs. Whether it is right shows when the graph is probed with it."""
+
+    axes: dict[ir.Value, tuple[Axis, ...]]
+    static: dict[str, int]  # the fields of `Sizes` that the model fixes
+    tokens: ir.Value  # an input with one entry per new token
+    token_axis: int
+    mask: ir.Value | None  # (batch, total), zero at padding
+    pasts: dict[ir.Value, int]  # each with its time axis
+    content: int  # the inputs that activations come from, as in `Flow.sources`
+
+    def fit(self, sizes: Sizes) -> Sizes:
+        return sizes._replace(**self.static)
+
+    def shape(self, value: ir.Value, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(a if isinstance(a, int) else getattr(sizes, a) for a in self.axes[value])
+
+
+def readings(
+    flow: Flow, first_value: ir.Value, modifiers: Sequence[ir.Value]
+) -> Iterator[Interface]:
+    """Plausible interfaces, likeliest first.
+
+    `first_value` is the V of the first attention block. `modifiers` flow into masks and biases.
+    """
+    inputs = [value for value in flow.inputs if value.shape is not None and value.dtype]
+    pasts = _pasts(flow, inputs)
+    first = flow.sources(first_value)
+    modifying = flow.sources(*modifiers)
+    others = [value for value in inputs if value not in pasts and _rank(value) >= 2]
+    floats = [value for value in others if _is_float(value) and _rank(value) >= 3]
+    # Q and K may be inputs of their own. A float input that only masks is no activation.
+    embedded = [v for v in floats if flow.sources(v) & first or not flow.sources(v) & modifying]
+    leading = embedded or [value for value in others if flow.sources(value) & first]
+    masks = [
+        value
+        for value in others
+        if _rank(value) == 2 and flow.sources(value) & modifying and not _is_index(flow, value)
+    ]
+    masks.sort(key=lambda value: bool(flow.sources(value) & first))
+    for mask in (*masks, None):
+        tokens = next((value for value in leading if value is not mask), None)
+        if tokens is None:
+            continue
+        content = (first | flow.sources(*pasts, *embedded)) & ~(flow.sources(mask) if mask else 0)
+        for one_length in (False, True):
+            axes, static, token_axis = _axes(inputs, pasts, tokens, mask, embedded, one_length)
+            yield Interface(axes, static, tokens, token_axis, mask, pasts, content)
+
+
+def _rank(value: ir.Value) -> int:
+    return len(value.shape or ())
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _is_index(flow: Flow, value: ir.Value) -> bool:
+    """Whether the input picks rows of a table, as token and position ids do."""
+    for node in flow.readers[value]:
+        if node.op_type.startswith("Gather") and operand(node, 1) is value:
+            return True
+        if node.op_type in RESHAPES and _is_index(flow, node.outputs[0]):
+            return True
+    return False
+
+
+def _pasts(flow: Flow, inputs: Sequence[ir.Value]) -> dict[ir.Value, int]:
+    """The inputs that new tokens are appended to, each with its time axis."""
+    known, pasts = set(inputs), {}
+    for node in flow.nodes:
+        if node.op_type == "Concat" and len(node.inputs) >= 2:
+            past = cached_input(flow, node)
+            if past in known and _is_float(past) and _rank(past) >= 3:
+                pasts[past] = attribute(node, "axis") % _rank(past)
+        elif is_grouped_attention(node) or (node.op_type, node.domain) == ("Attention", ""):
+            first = 4 if node.op_type == "Attention" else 3
+            pasts.update({v: 2 for v in node.inputs[first : first + 2] if v and v in known})
+    # Beside a cache that grows, a past of fixed length is the state of a convolution.
+    growing = {v: axis for v, axis in pasts.items() if v.shape and v.shape.is_dynamic(axis)}
+    return growing or pasts
+
+
+def appended(flow: Flow, concat: ir.Node) -> list[ir.Value]:
+    """A Concat's inputs, less the empty constant that some caches start from."""
+
+    def is_empty(value: ir.Value) -> bool:
+        tensor = ir.convenience.get_const_tensor(value) if flow.is_constant(value) else None
+        return tensor is not None and tensor.size == 0
+
+    return [value for value in operands(concat) if not is_empty(value)]
+
+
+def cached_input(flow: Flow, concat: ir.Node) -> ir.Value:
+    """The first part of a Concat, seen through nodes that do nothing."""
+    value = (appended(flow, concat) or operands(concat))[0]
+    while (node := value.producer()) is not None:
+        parts = appended(flow, node) if node.op_type in ("Concat", "Identity", "Cast") else []
+        if len(parts) != 1 or (node.op_type == "Cast" and attribute(node, "to") != parts[0].dtype):
+            break
+        value = parts[0]
+    return value
+
+
+def _axes(
+    inputs: Sequence[ir.Value],
+    pasts: dict[ir.Value, int],
+    tokens: ir.Value,
+    mask: ir.Value | None,
+    embedded: Sequence[ir.Value],
+    one_length: bool,
+) -> tuple[dict[ir.Value, tuple[Axis, ...]], dict[str, int], int]:
+    dims = {value: list(value.shape or ()) for value in inputs}
+    dynamic = {v: [i for i, d in enumerate(dims[v]) if not isinstance(d, int)] for v in inputs}
+    default = 1 if _rank(tokens) < 4 else 2
+    token_axis = next((i for i in dynamic[tokens] if i), default)
+
+    roles: dict[ir.Value, dict[int, str]] = {tokens: {0: "batch", token_axis: "new"}}
+    roles.update({past: {0: "batch", axis: "past"} for past, axis in pasts.items()})
+    static = {} if pasts else {"past": 0}
+    for value in roles:
+        for axis, role in roles[value].items():
+            if isinstance(length := dims[value][axis], int):
+                static.setdefault(role, length)
+    if mask is not None:
+        roles[mask] = {0: "batch", 1: "total"}
+    named = {
+        dim.value: role
+        for value in reversed(roles)
+        for axis, role in roles[value].items()
+        if isinstance(dim := dims[value][axis], ir.SymbolicDim) and dim.value
+    }
+
+    def guess(value: ir.Value) -> dict[int, str]:
+        free = dynamic[value]
+        batched = "batch" not in static and _rank(value) > 1 and (0 in free or len(free) > 1)
+        own = value in embedded and not one_length
+        lengths = ["other"] * 3 if own else ["new", "total", "other"]
+        guessed = dict(zip(free, ["batch"] * batched + lengths))
+        return {i: named.get(getattr(dims[value][i], "value", ""), r) for i, r in guessed.items()}
+
+    axes: dict[ir.Value, tuple[Axis, ...]] = {}
+    for value in inputs:
+        role_of = roles.get(value) or guess(value)
+        axes[value] = tuple(
+            dim if isinstance(dim, int) else role_of.get(i, "other")
+            for i, dim in enumerate(dims[value])
+        )
+    return axes, static, token_axis
+
+
+def modifiers_of(values: Sequence[ir.Value]) -> list[ir.Value]:
+    """The graph inputs that reach `values` without passing a product or a projection."""
+    reached = upstream(values, lambda n: [] if n.op_type in PROJECTIONS else contents_read(n))
+    return [value for value in reached if value.is_graph_input()]

@@ -1,0 +1,193 @@
+"""Puts the findings about one anchor together as descriptions of its block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ortops.passes._anchors import Anchor, operand_taps
+from ortops.passes._block import Block, Cache, Tap
+from ortops.passes._graph import Unproven, attribute, operand, operands
+from ortops.passes._interface import appended, cached_input
+from ortops.passes._kernels import FLOATS
+from ortops.passes._lab import Lab
+from ortops.passes._masks import MaskNamer
+from ortops.passes._rotary import same_rotary
+from ortops.passes._scores import scoring
+from ortops.passes._taps import taps_downstream, taps_upstream, without_repeats
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The taps of K or V. Behind a cache they hold the new tokens, and `scale` comes after it."""
+
+    taps: list[Tap]
+    cache: Cache | None = None
+    scale: float = 1.0
+
+
+def describe(
+    lab: Lab, masks: MaskNamer, anchor: Anchor, taken: set[ir.Value], extended: bool
+) -> Iterator[Block]:
+    """Descriptions of the block, the one that absorbs most first.
+
+    `taken` are the pasts that another node appends to already. `extended` allows what only the
+    ortops operator can absorb.
+    """
+    query, key, value, output = operand_taps(lab, anchor)
+    scores = scoring(lab, anchor, query.heads, query.head_size)
+    visibility, bias = masks.resolve(scores.terms, scores.causal)
+    keys, values = _sources(lab, anchor, without_repeats(key), without_repeats(value), taken)
+    caches = (keys.cache, values.cache) if keys.cache and values.cache else None
+    read_only = caches is None and lab.main.sizes.past > 0
+    queries, outputs = taps_upstream(lab, query), taps_downstream(lab, output)
+    dtype = lab.dtype(caches[0].past if caches else values.taps[-1].value)
+    if dtype not in FLOATS:
+        raise Unproven(f"it computes in {dtype}")
+
+    found = False
+    for rich in (True, False) if extended and not read_only else (False,):
+        key_taps = [tap for tap in keys.taps if tap.scale == 1 or not caches]
+        value_taps = [tap for tap in values.taps if tap.scale == 1]
+        for q_taps, k_taps, v_taps in _agreeing(lab, queries, key_taps, value_taps, rich):
+            packed, gate = _packed(lab, q_taps, k_taps, v_taps), None
+            if rich and not packed:
+                gate = _gate(lab, q_taps, outputs)
+            if packed and rich and lab.dtype(packed[0].value) == dtype:
+                q, k, v = packed
+            else:
+                packed = None
+                q = gate[0] if gate else _best(lab, q_taps, dtype)
+                k, v = (_best(lab, taps, dtype, read_only) for taps in (k_taps, v_taps))
+            if not (q and k and v):
+                continue
+            found = True
+            yield Block(
+                anchor.node, dtype, q, k, v,
+                output=gate[1] if gate else next(tap for tap in reversed(outputs) if tap.order),
+                caches=caches, read_only=read_only,
+                scale=scores.scale * q.scale * k.scale * keys.scale,
+                softcap=scores.softcap, sinks=scores.sinks, visibility=visibility, bias=bias,
+                packed=bool(packed), gated=bool(gate),
+            )  # fmt: skip
+            break
+    if not found:
+        raise Unproven("its Q, K and V do not come as plain heads of one type")
+
+
+def _sources(
+    lab: Lab, anchor: Anchor, key: Tap, value: Tap, taken: set[ir.Value]
+) -> tuple[_Source, _Source]:
+    node = anchor.node
+    if anchor.is_standard and (past_key := operand(node, 4)) and (past_value := operand(node, 5)):
+        outputs = [output if output.name else None for output in node.outputs] + [None] * 2
+        return (
+            _Source(taps_upstream(lab, key), Cache(past_key, outputs[1])),
+            _Source(taps_upstream(lab, value, False), Cache(past_value, outputs[2])),
+        )
+    if key.index_bhsd.shape[2] != lab.main.sizes.total:
+        raise Unproven("its keys are not the sequence's past and new tokens")
+    keys = _Source(taps_upstream(lab, key, arithmetic=not lab.main.sizes.past))
+    values = _Source(taps_upstream(lab, value, arithmetic=False))
+    new_keys, new_values = (_behind_cache(lab, s.taps[-1], s is keys) for s in (keys, values))
+    if not (new_keys and new_keys.cache and new_values and new_values.cache):
+        return keys, values
+    pasts = {new_keys.cache.past, new_values.cache.past}
+    alike = new_keys.taps[0].heads == new_values.taps[0].heads and new_values.scale == 1
+    if alike and len(pasts - taken) == 2 and len(set(map(lab.dtype, pasts))) == 1:
+        return new_keys, new_values
+    return keys, values
+
+
+def _behind_cache(lab: Lab, tap: Tap, arithmetic: bool) -> _Source | None:
+    """The new tokens' taps, if `tap` is a past with them appended."""
+    node, shape = tap.value.producer(), lab.main.shape(tap.value)
+    if node is None or node.op_type != "Concat" or len(parts := appended(lab.flow, node)) != 2:
+        return None
+    past, sizes = cached_input(lab.flow, node), lab.main.sizes
+    if past not in lab.interface.pasts:
+        return None
+    if any(reader.op_type == "Slice" for reader in lab.flow.readers[tap.value]):
+        for reader in lab.flow.readers[tap.value]:
+            if reader.outputs[0].is_graph_output() and lab.dims(reader.outputs[0]) is None:
+                raise Unproven("the export crops its cache to a window")
+    if shape != tap.index_bhsd.shape or attribute(node, "axis") % 4 != 2 or tap.order is None:
+        return None
+    if not tap.has_order("bhsd"):
+        return None
+    index = np.arange(tap.size // sizes.total * sizes.new).reshape(*shape[:2], sizes.new, -1)
+    taps = taps_upstream(lab, Tap(parts[1], index, index.size), arithmetic)
+    return _Source([t for t in taps if t.heads == tap.heads], Cache(past, tap.value), tap.scale)
+
+
+def _agreeing(
+    lab: Lab, queries: Sequence[Tap], keys: Sequence[Tap], values: Sequence[Tap], rich: bool
+) -> Iterator[tuple[list[Tap], list[Tap], list[Tap]]]:
+    """The taps that one node can serve: it turns Q and K alike, and K and V have equal heads."""
+    q_turn, k_turn = queries[-1].rotary, keys[-1].rotary
+    shared = rich and q_turn and k_turn and same_rotary(lab, q_turn, k_turn)
+    for turning in (True, False) if shared else (False,):
+        q_taps, k_taps = (
+            [tap for tap in taps if bool(tap.rotary) == turning and (rich or not tap.norm)]
+            for taps in (queries, keys)
+        )
+        for heads in sorted({tap.heads for tap in k_taps} & {tap.heads for tap in values}):
+            yield (
+                [tap for tap in q_taps if tap.heads == queries[0].heads],
+                [tap for tap in k_taps if tap.heads == heads],
+                [tap for tap in values if tap.heads == heads],
+            )
+
+
+def _best(lab: Lab, taps: Sequence[Tap], dtype: ir.DataType, by_head: bool = False) -> Tap | None:
+    """The tap that absorbs most, and then needs the fewest nodes to suit the operator."""
+    order = "bhsd" if by_head else "bshd"
+
+    def merit(tap: Tap) -> tuple[bool, ...]:
+        ready = tap.has_order(order)
+        return tap.norm is not None, ready, ready and len(lab.main.shape(tap.value)) == 3 + by_head
+
+    usable = [tap for tap in reversed(taps) if lab.dtype(tap.value) == dtype and tap.order]
+    return max(usable, key=merit, default=None)
+
+
+def _side_by_side(taps: Sequence[Tap], axis: int) -> Tap | None:
+    """The taps joined along heads or channels, if that is exactly what their one tensor holds."""
+    if any(tap.value is not taps[0].value for tap in taps):
+        return None
+    if len({(*t.index_bhsd.shape[:axis], *t.index_bhsd.shape[axis + 1 :]) for t in taps}) > 1:
+        return None
+    joined = replace(taps[0], index_bhsd=np.concatenate([t.index_bhsd for t in taps], axis))
+    return joined if joined.has_order("bshd") else None
+
+
+def _packed(
+    lab: Lab, queries: Sequence[Tap], keys: Sequence[Tap], values: Sequence[Tap]
+) -> tuple[Tap, Tap, Tap] | None:
+    key_at, value_at = ({tap.value: tap for tap in taps} for taps in (keys, values))
+    shared = [q for q in queries if q.value in key_at and q.value in value_at]
+    for q in sorted(shared, key=lambda tap: len(lab.main.shape(tap.value)) != 3):
+        if _side_by_side(triple := (q, key_at[q.value], value_at[q.value]), axis=1):
+            return triple
+    return None
+
+
+def _gate(lab: Lab, queries: Sequence[Tap], outputs: Sequence[Tap]) -> tuple[Tap, Tap] | None:
+    """The taps of query and output, if a sigmoid of the query's other half gates the output."""
+    output = outputs[-1]
+    readers = lab.flow.readers[output.value]
+    if output.value.is_graph_output() or [node.op_type for node in readers] != ["Mul"]:
+        return None
+    gated, (left, right) = readers[0].outputs[0], operands(readers[0])
+    sigmoid = (right if left is output.value else left).producer()
+    if sigmoid is None or sigmoid.op_type != "Sigmoid" or lab.dims(left) != lab.dims(right):
+        return None
+    gates = taps_upstream(lab, replace(output, value=operands(sigmoid)[0]), arithmetic=False)
+    gate_at = {tap.value: tap for tap in gates if tap.scale == 1}
+    for q in sorted(queries, key=lambda tap: len(lab.main.shape(tap.value)) != 3):
+        if q.value in gate_at and _side_by_side((q, gate_at[q.value]), axis=3):
+            return q, taps_downstream(lab, replace(output, value=gated))[-1]
+    return None

@@ -1,0 +1,162 @@
+"""Mends what reads the shapes of a fused block, and decides whether its cache can stay in place.
+
+Exports take sizes from any tensor at hand. Such a read would keep a replaced tensor alive, and on
+a cache that is updated in place it would give the capacity instead of the length.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ortops.passes._emit import GROUPED_INPUTS, Rewrite
+from ortops.passes._graph import (
+    SHAPE_READS,
+    Unproven,
+    contents_read,
+    operands,
+    reads,
+    redirect,
+    upstream,
+)
+from ortops.passes._lab import Dim, Lab
+from ortops.passes._masks import feed_padding, paddings
+from ortops.passes._probe import Probe
+from ortops.passes._step import Step, build_dims, build_size
+
+_NEW = Dim(1, ("new",), 0)
+_DEVICE_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Cast"})
+_TOKEN_INPUTS = [
+    GROUPED_INPUTS.index(name) for name in ("query", "key", "value", "cos_cache", "sin_cache")
+] + [GROUPED_INPUTS.index("position_ids")]
+
+
+def growing_reason(lab: Lab, rewrites: Sequence[Rewrite]) -> str | None:
+    """Why past and present cannot share a buffer, once the rewrites are wired in."""
+    interface, graph = lab.interface, lab.flow.graph
+    if graph is not lab.flow.model.graph:
+        return "its attention is inside a branch"
+    if interface.mask is None:
+        return "it has no attention mask to tell the length by"
+    if "past" in interface.static:
+        return "its past has a fixed length"
+    nodes = {rewrite.node for rewrite in rewrites}
+    live = set(upstream(graph.outputs))
+    presents = [value for rewrite in rewrites for value in rewrite.presents.values()]
+    for cache in (*interface.pasts, *presents):
+        for reader in cache.consumers():
+            used = reader.op_type not in SHAPE_READS and live.intersection(reader.outputs)
+            if used and reader not in nodes:
+                return f"its cache is also used outside the fused nodes, by {reader.op_type}"
+    return None
+
+
+def bias_follows_mask(lab: Lab, values: Iterable[ir.Value]) -> bool:
+    """Whether biases just grow with an attention mask that is wider than the tokens so far."""
+    mask, sizes = lab.interface.mask, lab.main.sizes
+    if mask is None or not lab.interface.pasts:
+        return False
+    axes = {**lab.interface.axes, mask: ("batch", sizes.total + 3)}
+    exact, wide = lab.probe(sizes), Probe(lab.tracer, replace(lab.interface, axes=axes), sizes)
+    real = paddings(exact)[-1]
+    feed_padding(exact, real)
+    feed_padding(wide, np.pad(real, ((0, 0), (0, 3))))
+    try:
+        return all(
+            not lab.is_activation(value)
+            and wide.shape(value)[-1:] == (sizes.total + 3,)
+            and np.array_equal(wide.steady(value)[..., :-3], exact.steady(value))
+            for value in values
+        )
+    except Unproven:
+        return False
+
+
+def renew_sizes(
+    lab: Lab, step: Step, rewrites: Sequence[Rewrite], in_place: bool, wide_bias: bool
+) -> bool:
+    """Take stale sizes from the step instead. Returns whether the host never needs the length."""
+    op, graph, mask = step.op, lab.flow.graph, lab.interface.mask
+    live = set(upstream(graph.outputs))
+    caches = {value for rewrite in rewrites for value in rewrite.presents.values()}
+    crop_mask = in_place and not (wide_bias and not _mask_is_read_elsewhere(lab, rewrites))
+    caches.update(lab.interface.pasts if in_place else (), [mask] if crop_mask and mask else ())
+
+    stale: set[ir.Value] = set()
+    widths: set[ir.Value] = set()  # sizes that go on following the mask's width
+    for node in graph:
+        if node.op_type in SHAPE_READS:
+            read = operands(node)[0]
+            if read in caches or not (read in live or read.is_graph_input()):
+                stale.update(node.outputs)
+            elif read is mask:
+                widths.update(node.outputs)
+        elif lab.main.sketch(node.outputs[0]).data is not None:
+            for marked in (stale, widths):
+                marked.update(node.outputs if marked.intersection(reads(node)) else ())
+
+    size = functools.partial(step.size, in_place=in_place)
+    renewed: dict[ir.Value, ir.Value] = {}
+    on_device: list[ir.Value] = []
+
+    def follow(node: ir.Node) -> list[ir.Value]:
+        value = node.outputs[0]
+        if value not in stale or value in widths or len(node.outputs) > 1:
+            return reads(node)
+        if start := _start_of_positions(lab, node):
+            offset = build_size(op, build_dims(op, start, size), (), ir.DataType.INT64)
+            renewed[value] = op("Add", op("Range", 0, step.new, 1), offset)
+        elif (dims := lab.elements(value)) and not any("other" in dim.factors for dim in dims):
+            sketch = lab.main.sketch(value)
+            elements = build_dims(op, dims, size)
+            renewed[value] = build_size(op, elements, sketch.shape or (), sketch.dtype)
+            on_device.extend([value] * any(dim.counts_past for dim in dims))
+        else:
+            return reads(node)
+        return []
+
+    reached = {value.producer() for value in upstream(graph.outputs, follow)}
+    kept = {node for node in reached if node in lab.flow.order and node.outputs[0] not in renewed}  # type: ignore[union-attr]
+    needs_host = any(
+        node.op_type not in _DEVICE_ARITHMETIC or lab.elements(node.outputs[0]) is not None
+        for value in on_device
+        for node in kept.intersection(value.consumers())
+        if node is not None
+    )
+    for old, new in renewed.items():
+        redirect(old, new)
+    if crop_mask and mask is not None:
+        for node, index in list(mask.uses()):
+            if node in kept and node.op_type not in SHAPE_READS:
+                end = op.vector(size("total"))
+                node.replace_input_with(index, op("Slice", mask, [0], end, [1]))
+                needs_host = True
+    return not needs_host
+
+
+def _start_of_positions(lab: Lab, node: ir.Node) -> tuple[Dim, ...] | None:
+    """The first element, if the node counts up the new tokens from one that follows the past."""
+    if node.op_type != "Range" or lab.dims(node.outputs[0]) != (_NEW,):
+        return None
+    start, _, delta = map(lab.elements, operands(node))
+    counts = start and start[0].counts_past and delta == (Dim(0, (), 1),)
+    return start if counts and lab.dtype(node.outputs[0]) == ir.DataType.INT64 else None
+
+
+def _mask_is_read_elsewhere(lab: Lab, rewrites: Sequence[Rewrite]) -> bool:
+    """Whether anything but a bias depends on the attention mask or on its width."""
+    fused = {rewrite.node for rewrite in rewrites}
+
+    def follow(node: ir.Node) -> list[ir.Value]:
+        if node in fused:
+            return [v for i, v in enumerate(node.inputs) if v is not None and i in _TOKEN_INPUTS]
+        dims = lab.elements(node.outputs[0]) if node in lab.flow.order else None
+        if dims is not None and not any(dim.counts_past for dim in dims):
+            return []
+        return contents_read(node) or [v for v in operands(node) if v is lab.interface.mask]
+
+    return lab.interface.mask in upstream(lab.flow.graph.outputs, follow)
