@@ -84,4 +84,4 @@ def _print_record(generator: Generator, prompt: str, request: Request) -> None:
         "tokens": request.tokens,
         "finish_reason": request.finish_reason,
     }
-    print(json.dumps(record, ensure_ascii=False), flush=True)
+    print(json.dumps(record), flush=True)
