@@ -61,9 +61,16 @@ void LaneRows::multiply(const Primitives& simd, const Block& block, const TileRo
     std::fill_n(out.data, out.keys * out.lanes, 0.f);
     simd.dots({out.data, out.lanes, keys.rows(), rows(), upcoming.rows(), out.keys, block.lanes,
                padded(width_)});
-  } else {
-    simd.multiply({out.data, out.lanes, nullptr, keys.matrix().data(), keys.matrix().stride(), 1,
-                   by_channel_.rows(), out.keys, out.lanes, width_});
+    return;
+  }
+  // One chain of additions over a very wide head would round too often for fp32 results.
+  constexpr int kChain = 256;
+  float ones[kTileKeys];
+  std::fill_n(ones, kTileKeys, 1.f);
+  for (int first = 0; first < width_; first += kChain) {
+    simd.multiply({out.data, out.lanes, first > 0 ? ones : nullptr, keys.matrix().data() + first,
+                   keys.matrix().stride(), 1, by_channel_.rows() + first, out.keys, out.lanes,
+                   std::min(kChain, width_ - first)});
   }
 }
 

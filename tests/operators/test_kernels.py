@@ -221,6 +221,8 @@ GENERIC = {
     **each(both(f"d{d}", STEP, dim=d, rotary=4, dtype="fp16") for d in (4, 5, 36, 100)),
     **each(both(f"d{d}", STEP, dim=d, rotary=d, norm="qk", heads=(2, 1)) for d in (264, 512, 1024)),
     **both("d1024-fp32", STEP, dim=1024, dtype="fp32", heads=(7, 1), gate=True),
+    # One chain of 1024 additions would lose too much.
+    **one("paged", "d1024-fp32-prompt", ((16, 56), (0, 11)), dim=1024, dtype="fp32", heads=(1, 1)),
     **both("d12-520", STEP, dim=12, v_dim=520),
     **each(both(f"fp32-{c}", STEP, dtype="fp32", cache=c, dim=20) for c in ("int8", "fp8", "int4")),
     **each(one("paged", c, STEP, cache=c, dim=44, group=16, rotary=44) for c in GROUP_FORMATS),
@@ -254,7 +256,8 @@ BACKWARD = {
 
 @grid(
     DECODE,
-    "dense-d128 paged-d64 paged-d256 paged-rows16 paged-rows28 dense-odd-rotary dense-holes-nan paged-unmapped-nan paged-slots "
+    "dense-d128 paged-d64 paged-d256 paged-rows16 paged-rows28 dense-odd-rotary "
+    "dense-holes-nan paged-unmapped-nan paged-slots "
     "dense-window-cache dense-d80 paged-int4-d128 dense-int8-d64 paged-fp8-d96 paged-uint4-d64-g32",
 )
 def test_decode(case, device):
@@ -299,3 +302,15 @@ def test_backward(case, device):
 def test_backward_sm80(case, gpu, monkeypatch):
     monkeypatch.setenv("ORTOPS_FORCE_SM80", "1")
     check(case, gpu, gradient_mismatches)
+
+
+@pytest.mark.parametrize("name", [name for name in GENERIC if "fp32" in name or "d5" in name])
+def test_portable_cpu_path(name, monkeypatch):
+    monkeypatch.setenv("ORTOPS_CPU_KERNELS", "portable")
+    check(GENERIC[name], "cpu")
+
+
+@pytest.mark.parametrize("name", ["fp16", "d20", "fp32"])
+def test_portable_cpu_path_backward(name, monkeypatch):
+    monkeypatch.setenv("ORTOPS_CPU_KERNELS", "portable")
+    check(BACKWARD[name], "cpu", gradient_mismatches)
