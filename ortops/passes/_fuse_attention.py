@@ -13,8 +13,8 @@ from ortops.passes._anchors import Anchor, find_anchor
 from ortops.passes._builder import Builder
 from ortops.passes._check import Checker
 from ortops.passes._emit import Emitter, Rewrite
-from ortops.passes._graph import STOCK, Flow, Unproven, redirect, remove_dead_code, scopes
-from ortops.passes._interface import modifiers_of, readings
+from ortops.passes._graph import STOCK, Flow, Unproven, operands, redirect, remove_dead_code, scopes
+from ortops.passes._interface import readings
 from ortops.passes._lab import Lab
 from ortops.passes._masks import MaskNamer
 from ortops.passes._recognize import describe
@@ -72,8 +72,8 @@ def _open_lab(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node])
         raise Unproven(f"it is inside a {loops[0]}")
     if (opset := flow.model.opset_imports[""]) < _OLDEST_OPSET:
         raise Unproven(f"opset {opset} is too old; export with opset 14 or newer")
-    modifiers = modifiers_of([value for anchor in anchors for value in anchor.modified])
-    interfaces = readings(flow, anchors[0].value, modifiers)
+    first = anchors[0]
+    interfaces = readings(flow, operands(first.scorers[0])[0], first.value, first.modified)
     return Lab(flow, interfaces, [anchor.mixers[0].outputs[0] for anchor in anchors])
 
 

@@ -134,10 +134,11 @@ class Flow:
         # Sets of graph inputs are bit masks: a deep model has hundreds of them.
         self._sources = {value: 1 << index for index, value in enumerate(self.inputs)}
         self._sized: set[ir.Value] = set()
+        live = set(upstream([*model.graph.outputs, *graph.outputs], reads))
         for node in self.nodes:
             sources, sized = 0, node.op_type in SHAPE_READS or bool(subgraphs(node))
             for value in dict.fromkeys(contents_read(node)):
-                self.readers[value].append(node)
+                self.readers[value] += [node] * (not live.isdisjoint(node.outputs))
                 sources |= self._sources.get(value, 0)
                 sized |= value in self._sized
             self._sources.update(dict.fromkeys(node.outputs, sources))

@@ -57,34 +57,39 @@ class Interface:
 
 
 def readings(
-    flow: Flow, first_value: ir.Value, modifiers: Sequence[ir.Value]
+    flow: Flow, query: ir.Value, value: ir.Value, modified: Sequence[ir.Value]
 ) -> Iterator[Interface]:
-    """Plausible interfaces, likeliest first.
+    """Plausible interfaces, likeliest first, judging by the first attention block.
 
-    `first_value` is the V of the first attention block. `modifiers` flow into masks and biases.
+    `modified` are values of that block that its mask and bias flow into.
     """
-    inputs = [value for value in flow.inputs if value.shape is not None and value.dtype]
+    inputs = [given for given in flow.inputs if given.shape is not None and given.dtype]
     pasts = _pasts(flow, inputs)
-    first = flow.sources(first_value)
-    modifying = flow.sources(*modifiers)
-    others = [value for value in inputs if value not in pasts and _rank(value) >= 2]
-    floats = [value for value in others if _is_float(value) and _rank(value) >= 3]
-    # Q and K may be inputs of their own. A float input that only masks is no activation.
-    embedded = [v for v in floats if flow.sources(v) & first or not flow.sources(v) & modifying]
-    leading = embedded or [value for value in others if flow.sources(value) & first]
-    masks = [
-        value
-        for value in others
-        if _rank(value) == 2 and flow.sources(value) & modifying and not _is_index(flow, value)
-    ]
-    masks.sort(key=lambda value: bool(flow.sources(value) & first))
+    others = [given for given in inputs if given not in pasts and _rank(given) >= 2]
+    direct = upstream(modified, lambda n: [] if n.op_type in PROJECTIONS else contents_read(n))
+    in_query, in_value, in_mask = (
+        [given for given in others if flow.sources(given) & sources]
+        for sources in (
+            flow.sources(query),
+            flow.sources(value),
+            flow.sources(*(v for v in direct if v in others)),
+        )
+    )
+    # Q, K and V may be inputs of their own. A float input that only masks is no activation.
+    floats = [given for given in others if _is_float(given) and _rank(given) >= 3]
+    embedded = [given for given in floats if given in in_value or given not in in_mask]
+    masks = [given for given in in_mask if _rank(given) == 2 and not _is_index(flow, given)]
+    masks.sort(key=lambda given: given in in_value)
+    in_query.sort(key=lambda given: (given not in embedded, given not in in_value))
     for mask in (*masks, None):
-        tokens = next((value for value in leading if value is not mask), None)
-        if tokens is None:
+        if (tokens := next((given for given in in_query if given is not mask), None)) is None:
             continue
-        content = (first | flow.sources(*pasts, *embedded)) & ~(flow.sources(mask) if mask else 0)
-        for one_length in (False, True):
-            axes, static, token_axis = _axes(inputs, pasts, tokens, mask, embedded, one_length)
+        content = flow.sources(value, tokens, *pasts, *embedded) & ~flow.sources(
+            *filter(None, [mask])
+        )
+        # Lengths with other names count as unrelated, unless the graph needs them to agree.
+        for unrelated in (others, embedded, []):
+            axes, static, token_axis = _axes(inputs, pasts, tokens, mask, unrelated)
             yield Interface(axes, static, tokens, token_axis, mask, pasts, content)
 
 
@@ -148,8 +153,7 @@ def _axes(
     pasts: dict[ir.Value, int],
     tokens: ir.Value,
     mask: ir.Value | None,
-    embedded: Sequence[ir.Value],
-    one_length: bool,
+    unrelated: Sequence[ir.Value],
 ) -> tuple[dict[ir.Value, tuple[Axis, ...]], dict[str, int], int]:
     dims = {value: list(value.shape or ()) for value in inputs}
     dynamic = {v: [i for i, d in enumerate(dims[v]) if not isinstance(d, int)] for v in inputs}
@@ -175,8 +179,7 @@ def _axes(
     def guess(value: ir.Value) -> dict[int, str]:
         free = dynamic[value]
         batched = "batch" not in static and _rank(value) > 1 and (0 in free or len(free) > 1)
-        own = value in embedded and not one_length
-        lengths = ["other"] * 3 if own else ["new", "total", "other"]
+        lengths = ["other"] * 3 if value in unrelated else ["new", "total", "other"]
         guessed = dict(zip(free, ["batch"] * batched + lengths))
         return {i: named.get(getattr(dims[value][i], "value", ""), r) for i, r in guessed.items()}
 
@@ -188,9 +191,3 @@ def _axes(
             for i, dim in enumerate(dims[value])
         )
     return axes, static, token_axis
-
-
-def modifiers_of(values: Sequence[ir.Value]) -> list[ir.Value]:
-    """The graph inputs that reach `values` without passing a product or a projection."""
-    reached = upstream(values, lambda n: [] if n.op_type in PROJECTIONS else contents_read(n))
-    return [value for value in reached if value.is_graph_input()]

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
 
 from ortops.passes._block import Term, Visibility
 from ortops.passes._graph import Unproven, contents_read, operands, upstream

@@ -19,7 +19,7 @@ from ortops.passes._graph import (
     remove_dead_code,
     scopes,
 )
-from ortops.passes._interface import modifiers_of, readings
+from ortops.passes._interface import readings
 from ortops.passes._lab import Dim, Lab
 from ortops.passes._locality import require_same_packed, sample_dense
 from ortops.passes._packing import Packing
@@ -98,7 +98,7 @@ def _describe(model: ir.Model) -> tuple[Lab, list[Layer]]:
     flow, first = Flow(model, model.graph), Layer(nodes[0]).inputs
     value = first.get("value", first["query"])
     value = value if flow.sources(value) else first["past_value"]
-    interfaces = readings(flow, value, modifiers_of([first["seqlens_k"]]))
+    interfaces = readings(flow, first["query"], value, [first["seqlens_k"]])
     lab = Lab(flow, interfaces, [node.outputs[0] for node in nodes])
     layers: dict[ir.Node, Layer] = {}
     for node in nodes:

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-FORMAT_BITS = {
-    **{f"uint{bits}": bits for bits in (2, 3, 4, 5, 6, 8)},
-    **{"float4e2m1": 4, "float8e4m3fn": 8, "float8e5m2": 8},
-}
+FORMAT_BITS = {f"uint{bits}": bits for bits in (2, 3, 4, 5, 6, 8)}
+FORMAT_BITS |= {"float4e2m1": 4, "float8e4m3fn": 8, "float8e5m2": 8}
 GROUP_SIZE = 32  # the smallest that the decode kernel serves
 
 

@@ -24,8 +24,11 @@ _PAGED_INPUTS = (
     *("k_group_params", "v_group_params", "q_scale", "out_scale", "rope_cache"),
 )
 _CACHE_OUTPUTS = {
-    **{"key_cache": 1, "value_cache": 2},
-    **{"k_group_params": 4, "v_group_params": 5, "rope_cache": 6},
+    "key_cache": 1,
+    "value_cache": 2,
+    "k_group_params": 4,
+    "v_group_params": 5,
+    "rope_cache": 6,
 }
 _CARRIED = ("cos_cache", "sin_cache", "head_sink", "q_norm_weight", "k_norm_weight")
 _DENSE_ONLY = (

@@ -81,7 +81,10 @@ def _worth_computing(sketch: Sketch) -> bool:
 @functools.cache
 def _schema(kernel: Kernel) -> onnx.defs.OpSchema | None:
     try:
-        return onnx.defs.get_schema(kernel.op_type, kernel.opset, kernel.domain)
+        schema = onnx.defs.get_schema(kernel.op_type, kernel.opset, kernel.domain)
+        # Some operators gained their shape rule in a later opset.
+        infers = schema.has_type_and_shape_inference_function
+        return schema if infers else onnx.defs.get_schema(kernel.op_type, kernel.domain)
     except onnx.defs.SchemaError:
         return None
 

@@ -84,7 +84,7 @@ def _stretches(lab: Lab, value: ir.Value) -> Iterator[tuple[ir.Value, list[ir.No
     frontier, nodes = {value}, list[ir.Node]()
     while len(nodes) < _LONGEST_STRETCH:
         producers = [producer for v in frontier if (producer := v.producer()) is not None]
-        if len(producers) < len(frontier):
+        if not producers or len(producers) < len(frontier):
             return
         node = max(producers, key=order.__getitem__)
         if node.op_type in PROJECTIONS or node.op_type == "Softmax":

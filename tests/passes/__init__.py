@@ -1,0 +1,1 @@
+"""Tests of `ortops.fuse`."""
