@@ -256,7 +256,7 @@ BACKWARD = {
 
 @grid(
     DECODE,
-    "dense-d128 paged-d64 paged-d256 paged-rows16 paged-rows28 dense-odd-rotary "
+    "dense-d128 paged-d64 paged-d256 paged-rows16 paged-rows28 dense-odd-rotary paged-float8 "
     "dense-holes-nan paged-unmapped-nan paged-slots "
     "dense-window-cache dense-d80 paged-int4-d128 dense-int8-d64 paged-fp8-d96 paged-uint4-d64-g32",
 )
