@@ -20,6 +20,7 @@ from ortops._errors import OrtopsError, one_line
 from ortops._folders import staged
 from ortops._progress import stage
 
+_STATEFUL_LAYERS = {"conv", "hybrid", "linear_attention", "mamba"}
 _TOKEN_INPUTS = ["input_ids", "attention_mask", "position_ids"]
 # The largest error that passes, as a share of the logits' range. ORT's CPU provider has no
 # bfloat16 arithmetic, so that type cannot be checked.
@@ -125,6 +126,12 @@ def _load(source: str, dtype: str) -> Any:
         raise OrtopsError(f"cannot {what} {source}: {one_line(error, 240)}") from error
     if missing := sorted(loading["missing_keys"]):  # transformers fills these in at random
         raise OrtopsError(f"{source} is not a whole causal language model: it lacks {missing[0]}")
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if stateful := kinds & _STATEFUL_LAYERS:
+        raise OrtopsError(
+            f"{source} has {min(stateful)} layers, whose state is not a KV cache; "
+            "such models cannot be exported"
+        )
     return model.eval()
 
 

@@ -19,6 +19,8 @@ def generate(args: argparse.Namespace) -> None:
     sampling = Sampling(args.temperature, args.top_p, args.seed)
     prompts = _gather_prompts(args.prompt, args.prompts_file)
     args.device = choose_device(args.device)
+    if (args.device, args.dtype) == ("cpu", "bfloat16"):
+        raise OrtopsError("ONNX Runtime has no bfloat16 arithmetic on the CPU; use float32")
     generator = Generator(
         prepare(args.model, args.dtype), device=args.device, cache_tokens=args.cache_tokens
     )

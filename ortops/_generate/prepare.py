@@ -58,7 +58,8 @@ def _convert(source: Path, folder: Path) -> None:
             )
         except OrtopsError as refusal:
             report = fuse(source, destination, progress=progress)
-            print(f"Prompts will run one at a time: {refusal}", file=sys.stderr)
+            reason = str(refusal).replace(str(source), "this")
+            print(f"Prompts will run one at a time: {reason}", file=sys.stderr)
     print(report.summary, file=sys.stderr)
     if importlib.util.find_spec("onnxscript"):
         fuse_norms(destination)

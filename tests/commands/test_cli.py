@@ -7,6 +7,7 @@ import sys
 import onnx
 import pytest
 
+from ortops import OrtopsError
 from ortops._generate import prepare
 
 
@@ -43,6 +44,17 @@ def test_a_checkpoint_that_lacks_weights_is_not_exported(ortops, checkpoint, tmp
     assert status == 1
     assert "it lacks model.layers.2." in errors.splitlines()[-1]
     assert [path.name for path in tmp_path.iterdir()] == ["broken"]
+
+
+def test_a_model_with_another_kind_of_state_is_not_exported(ortops, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Lfm2Config(num_hidden_layers=1, layer_types=["conv"], **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    status, _, errors = ortops("export", tmp_path, tmp_path / "out")
+    assert status == 1
+    assert "has conv layers, whose state is not a KV cache" in errors
 
 
 def test_fuse_reports_in_json_and_carries_the_tokenizer(ortops, exported, tmp_path):
@@ -101,6 +113,19 @@ def test_a_checkpoint_is_converted_once_and_again_when_it_changes(
         assert len(calls) == exports
 
 
+def test_a_model_that_cannot_be_paged_still_generates(generate, exported, greedy, monkeypatch):
+    def fuse(source, destination, paged=False, **options):
+        if paged:
+            raise OrtopsError(f"{source} needs a bias")
+        return real_fuse(source, destination, **options)
+
+    real_fuse = prepare.fuse
+    monkeypatch.setattr(prepare, "fuse", fuse)
+    _, output, errors = generate(exported, "--prompt=Hello", "--prompt=Hi", "--json")
+    assert [x["tokens"] for x in records(output)] == [greedy(b"Hello", 10), greedy(b"Hi", 10)]
+    assert "one at a time: this needs a bias" in errors
+
+
 @pytest.mark.parametrize("model", ["exported", "fused"])
 def test_generate_converts_an_onnx_model_and_leaves_it_alone(generate, model, greedy, request):
     folder = request.getfixturevalue(model)
@@ -120,6 +145,7 @@ def test_generate_converts_an_onnx_model_and_leaves_it_alone(generate, model, gr
         ("generate {paged} --prompt=a --temperature=nan", "temperature must be"),
         ("generate {paged} --prompt=a --top-p=0.5", "needs a temperature"),
         ("generate {paged} --prompt=a --dtype=float16", "already an ONNX model"),
+        ("generate a/b --prompt=a --dtype=bfloat16 --device=cpu", "no bfloat16 arithmetic"),
         ("generate {paged} --prompts-file={tmp}/none.txt", "none.txt: No such file"),
         ("generate {tmp}/none.onnx --prompt=a", "none.onnx: no such file"),
         ("generate {tmp}/none/model --prompt=a", "none/model does not exist"),
