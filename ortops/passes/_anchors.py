@@ -108,8 +108,10 @@ def _product_layout(
     if scorer.op_type == "Einsum":
         of_q, of_k, (b, h, s, t) = _subscripts(scorer)
         q, k = _arrange(q, of_q, b + h + s), _arrange(k, of_k, b + h + t)
-    else:
+    elif not attribute(scorer, "transB"):
         k = k.swapaxes(-1, -2)
+    if attribute(scorer, "transA") or attribute(mixer, "transA") or attribute(mixer, "transB"):
+        raise Unproven("its products transpose their operands")
     if mixer.op_type == "Einsum":
         (b, h, s, t), of_v, of_out = _subscripts(mixer)
         v, out = _arrange(v, of_v, b + h + t), _arrange(out, of_out, b + h + s)

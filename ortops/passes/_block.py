@@ -111,19 +111,18 @@ class Cache:
 class Block:
     """With `caches`, `key` and `value` hold the new tokens. Without, they hold all of them."""
 
-    anchor: ir.Node
-    dtype: ir.DataType
     query: Tap
     key: Tap
     value: Tap
     output: Tap
-    caches: tuple[Cache, Cache] | None
-    read_only: bool  # `key` and `value` hold earlier tokens too, and nothing is appended
     scale: float
     softcap: float
     sinks: np.ndarray | None
     visibility: Visibility
     bias: tuple[Term, ...]
+    dtype: ir.DataType
+    caches: tuple[Cache, Cache] | None
+    read_only: bool  # `key` and `value` hold earlier tokens too, and nothing is appended
     packed: bool = False  # one tensor holds Q, K and V
     gated: bool = False  # the query's tensor holds an output gate for each head
 

@@ -55,10 +55,8 @@ class Checker:
 
         promised = self._real[probe]
         if not block.visibility.padding:  # then only rows that see nothing may differ
-            blind = np.zeros((1, 1), bool)
-            if rewrite.bias is not None:
-                blind = (actual[-1] <= HIDDEN).all(axis=-1).any(axis=1)
-            promised = promised | ~blind
+            bias = np.zeros((1, 1, 1, 1)) if rewrite.bias is None else actual[-1]
+            promised = promised | (bias.max(axis=3).min(axis=1) > HIDDEN)
         order, tap = block.output.order or "", block.output
         lengths = {"b": len(promised), "h": tap.heads, "s": probe.sizes.new, "d": tap.head_size}
         for side in (expected, actual):

@@ -115,8 +115,9 @@ class Emitter:
         assert order is not None
         value, main = tap.value, dict(zip("bhsd", tap.index_bhsd.shape))
         if self.lab.main.shape(value) != tuple(main[axis] for axis in order):
-            lengths = {"b": self.step.batch, "h": tap.heads, "s": tokens, "d": tap.head_size}
-            value = self.op("Reshape", value, self.op.vector(*(lengths[a] for a in order)))  # type: ignore[arg-type]
+            sizes = (self.step.batch, tap.heads, tokens, tap.head_size)
+            lengths: dict[str, ir.Value | int] = dict(zip("bhsd", sizes))
+            value = self.op("Reshape", value, self.op.vector(*(lengths[a] for a in order)))
         if order == wanted:
             return value
         return self.op("Transpose", value, perm=[order.index(axis) for axis in wanted])

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from ortops._errors import OrtopsError, one_line
 from ortops.passes._graph import Unproven, scopes

@@ -11,8 +11,8 @@ import onnx_ir as ir
 OURS, STOCK = "ortops", "com.microsoft"
 
 SHAPE_READS = frozenset({"Shape", "Size"})
-PRODUCTS = frozenset({"MatMul", "Einsum"})
-PROJECTIONS = PRODUCTS | {"Gemm", "FusedMatMul", "MatMulNBits", "MatMulInteger", "Conv"}
+PRODUCTS = frozenset({"MatMul", "Einsum", "FusedMatMul"})
+PROJECTIONS = PRODUCTS | {"Gemm", "MatMulNBits", "MatMulInteger", "Conv"}
 #: Operators that keep their first input's elements, in order.
 RESHAPES = frozenset({"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 #: Operators that select, repeat or reorder elements, and do no arithmetic.

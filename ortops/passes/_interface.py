@@ -47,6 +47,7 @@ class Interface:
     token_axis: int
     mask: ir.Value | None  # (batch, total), zero at padding
     pasts: dict[ir.Value, int]  # each with its time axis
+    names: dict[str, str]  # the field of `Sizes` that each declared axis name stands for
     content: int  # the inputs that activations come from, as in `Flow.sources`
 
     def fit(self, sizes: Sizes) -> Sizes:
@@ -54,6 +55,15 @@ class Interface:
 
     def shape(self, value: ir.Value, sizes: Sizes) -> tuple[int, ...]:
         return tuple(a if isinstance(a, int) else getattr(sizes, a) for a in self.axes[value])
+
+    def declared_shape(self, value: ir.Value, sizes: Sizes) -> tuple[int, ...] | None:
+        """The shape that the file states for an inner value, if the inputs explain its axes."""
+        axes = [
+            d if isinstance(d, int) else self.names.get(d.value or "") for d in value.shape or ()
+        ]
+        if value.shape is None or None in axes:
+            return None
+        return tuple(a if isinstance(a, int) else getattr(sizes, str(a)) for a in axes)
 
 
 def readings(
@@ -89,8 +99,8 @@ def readings(
         )
         # Lengths with other names count as unrelated, unless the graph needs them to agree.
         for unrelated in (others, embedded, []):
-            axes, static, token_axis = _axes(inputs, pasts, tokens, mask, unrelated)
-            yield Interface(axes, static, tokens, token_axis, mask, pasts, content)
+            axes, static, names, token_axis = _axes(inputs, pasts, tokens, mask, unrelated)
+            yield Interface(axes, static, tokens, token_axis, mask, pasts, names, content)
 
 
 def _rank(value: ir.Value) -> int:
@@ -154,7 +164,7 @@ def _axes(
     tokens: ir.Value,
     mask: ir.Value | None,
     unrelated: Sequence[ir.Value],
-) -> tuple[dict[ir.Value, tuple[Axis, ...]], dict[str, int], int]:
+) -> tuple[dict[ir.Value, tuple[Axis, ...]], dict[str, int], dict[str, str], int]:
     dims = {value: list(value.shape or ()) for value in inputs}
     dynamic = {v: [i for i, d in enumerate(dims[v]) if not isinstance(d, int)] for v in inputs}
     default = 1 if _rank(tokens) < 4 else 2
@@ -190,4 +200,4 @@ def _axes(
             dim if isinstance(dim, int) else role_of.get(i, "other")
             for i, dim in enumerate(dims[value])
         )
-    return axes, static, token_axis
+    return axes, static, named, token_axis

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -51,7 +51,7 @@ def sample_dense(
 ) -> Sample:
     tokens, positions, results, start = [], [], [], 0
     for sizes in _SEQUENCES:
-        probe = lab.probe(sizes)
+        probe = Probe(lab.tracer, replace(lab.interface, tokens=packing.dense_tokens), sizes)
         if probe.sizes != sizes:
             raise Unproven("its batch or its past has a fixed size")
         feed = {packing.dense_tokens: probe.noise(packing.dense_tokens)}
@@ -90,7 +90,9 @@ def require_same_packed(
         feed[packing.position_ids] = sample.positions.astype(np.int64)
     flow = Flow(model, model.graph)
     axes = {value: array.shape for value, array in feed.items()}
-    interface = Interface(dict(axes), {}, packing.tokens, 0, None, {}, flow.sources(packing.tokens))
+    interface = Interface(
+        dict(axes), {}, packing.tokens, 0, None, {}, {}, flow.sources(packing.tokens)
+    )
     probe = Probe(Tracer(flow), interface, Sizes(1, sum(counts), 0))
     probe.feed(feed)
     attended = [watched[layer.node.outputs[0]] for layer in layers]
@@ -177,6 +179,8 @@ def _stand_in(
 ) -> list[np.ndarray]:
     """Something of the right shape for a node with large weights, if it acts on each row alone."""
     flow, values, kind = probe.tracer.flow, operands(node), node.op_type
+    if not flow.sources(*values) & flow.sources(probe.interface.tokens):
+        return []  # a function of positions alone is computed for real, in either form
     if kind in ("MoE", "QMoE"):
         return [_mix(inputs[values[0]], inputs[values[0]].shape[-1])]
     if kind == "MatMulNBits":

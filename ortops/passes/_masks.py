@@ -106,6 +106,8 @@ class MaskNamer:
                 observed.append((sizes, real, visible))
             return True
 
+        if not all(_can_run(probe, terms) for probe in self.lab.near):
+            return None
         if not all(map(observe, self._telling_sizes(constants))):
             return None
         if (guess := _extents(observed)) is None:
@@ -122,7 +124,7 @@ class MaskNamer:
 
     def _constants(self, terms: Sequence[Term]) -> list[int]:
         """The numbers in the mask's subgraph that could be lengths."""
-        lab, found = self.lab, set()
+        lab, found = self.lab, set[float]()
         for value in upstream((term.value for term in terms), contents_read):
             sketch = lab.main.sketch(value)
             if sketch.data is not None and lab.is_fixed(value):

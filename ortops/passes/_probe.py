@@ -40,7 +40,7 @@ class Tracer:
         if value not in self._literals:
             tensor, sketch = literal(value), UNKNOWN
             if tensor is not None:
-                sketch = Sketch(tensor.dtype, tensor.shape.numpy())
+                sketch = Sketch(tensor.dtype, tuple(tensor.shape.numpy()))
                 numeric = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
                 if numeric and tensor.size <= SMALL:
                     sketch = Sketch.of(read_tensor(tensor), tensor.dtype)
@@ -122,8 +122,16 @@ class Probe:
             end = flow.order.get(node, len(flow.order))
             while self._traced < len(steps) and flow.order[steps[self._traced]] <= end:
                 self.tracer.step(steps[self._traced], self._sketches)
+                self._trust_declared(steps[self._traced])
                 self._traced += 1
         return self._sketches.get(value) or self.tracer.literal(value)
+
+    def _trust_declared(self, node: ir.Node) -> None:
+        """Behind an operator that has no shape rule, the file's word is all there is."""
+        for value in node.outputs if node.domain or node.op_type in ("Loop", "Scan") else ():
+            if value.dtype is not None and self._sketches.get(value, UNKNOWN) == UNKNOWN:
+                shape = self.interface.declared_shape(value, self.sizes)
+                self._sketches[value] = Sketch(value.dtype, shape)
 
     def shape(self, value: ir.Value) -> Shape:
         if (shape := self.sketch(value).shape) is None:

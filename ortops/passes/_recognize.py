@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,7 +32,7 @@ class _Source:
 
 def describe(
     lab: Lab, masks: MaskNamer, anchor: Anchor, taken: set[ir.Value], extended: bool
-) -> Iterator[Block]:
+) -> list[Block]:
     """Descriptions of the block, the one that absorbs most first.
 
     `taken` are the pasts that another node appends to already. `extended` allows what only the
@@ -48,34 +49,36 @@ def describe(
     if dtype not in FLOATS:
         raise Unproven(f"it computes in {dtype}")
 
-    found = False
+    common = functools.partial(
+        Block,
+        dtype=dtype,
+        caches=caches,
+        read_only=read_only,
+        softcap=scores.softcap,
+        sinks=scores.sinks,
+        visibility=visibility,
+        bias=bias,
+    )
+    key_taps = [tap for tap in keys.taps if tap.scale == 1 or not caches]
+    value_taps = [tap for tap in values.taps if tap.scale == 1]
+    blocks = []
     for rich in (True, False) if extended and not read_only else (False,):
-        key_taps = [tap for tap in keys.taps if tap.scale == 1 or not caches]
-        value_taps = [tap for tap in values.taps if tap.scale == 1]
         for q_taps, k_taps, v_taps in _agreeing(lab, queries, key_taps, value_taps, rich):
-            packed, gate = _packed(lab, q_taps, k_taps, v_taps), None
-            if rich and not packed:
-                gate = _gate(lab, q_taps, outputs)
-            if packed and rich and lab.dtype(packed[0].value) == dtype:
-                q, k, v = packed
-            else:
-                packed = None
-                q = gate[0] if gate else _best(lab, q_taps, dtype)
-                k, v = (_best(lab, taps, dtype, read_only) for taps in (k_taps, v_taps))
-            if not (q and k and v):
-                continue
-            found = True
-            yield Block(
-                anchor.node, dtype, q, k, v,
-                output=gate[1] if gate else next(tap for tap in reversed(outputs) if tap.order),
-                caches=caches, read_only=read_only,
-                scale=scores.scale * q.scale * k.scale * keys.scale,
-                softcap=scores.softcap, sinks=scores.sinks, visibility=visibility, bias=bias,
-                packed=bool(packed), gated=bool(gate),
-            )  # fmt: skip
-            break
-    if not found:
+            packed = _packed(lab, q_taps, k_taps, v_taps, dtype) if rich else None
+            gate = _gate(lab, q_taps, outputs, dtype) if rich and not packed else None
+            q, k, v = packed or (
+                gate[0] if gate else _best(lab, q_taps, dtype),
+                _best(lab, k_taps, dtype, read_only),
+                _best(lab, v_taps, dtype, read_only),
+            )
+            if q and k and v:
+                output = gate[1] if gate else next(tap for tap in reversed(outputs) if tap.order)
+                scale = scores.scale * q.scale * k.scale * keys.scale
+                blocks.append(common(q, k, v, output, scale, packed=bool(packed), gated=bool(gate)))
+                break
+    if not blocks:
         raise Unproven("its Q, K and V do not come as plain heads of one type")
+    return blocks
 
 
 def _sources(
@@ -110,13 +113,11 @@ def _behind_cache(lab: Lab, tap: Tap, arithmetic: bool) -> _Source | None:
     past, sizes = cached_input(lab.flow, node), lab.main.sizes
     if past not in lab.interface.pasts:
         return None
-    if any(reader.op_type == "Slice" for reader in lab.flow.readers[tap.value]):
-        for reader in lab.flow.readers[tap.value]:
-            if reader.outputs[0].is_graph_output() and lab.dims(reader.outputs[0]) is None:
-                raise Unproven("the export crops its cache to a window")
-    if shape != tap.index_bhsd.shape or attribute(node, "axis") % 4 != 2 or tap.order is None:
-        return None
-    if not tap.has_order("bhsd"):
+    for reader in lab.flow.readers[tap.value]:
+        if reader.op_type == "Slice" and lab.dims(reader.outputs[0]) is None:
+            raise Unproven("the export crops its cache to a window")
+    by_head = shape == tap.index_bhsd.shape and tap.has_order("bhsd")
+    if not by_head or attribute(node, "axis") % 4 != 2:
         return None
     index = np.arange(tap.size // sizes.total * sizes.new).reshape(*shape[:2], sizes.new, -1)
     taps = taps_upstream(lab, Tap(parts[1], index, index.size), arithmetic)
@@ -154,28 +155,29 @@ def _best(lab: Lab, taps: Sequence[Tap], dtype: ir.DataType, by_head: bool = Fal
     return max(usable, key=merit, default=None)
 
 
-def _side_by_side(taps: Sequence[Tap], axis: int) -> Tap | None:
-    """The taps joined along heads or channels, if that is exactly what their one tensor holds."""
-    if any(tap.value is not taps[0].value for tap in taps):
-        return None
+def _side_by_side(taps: Sequence[Tap], axis: int) -> bool:
+    """Whether their tensor holds just these taps, joined along heads or channels."""
     if len({(*t.index_bhsd.shape[:axis], *t.index_bhsd.shape[axis + 1 :]) for t in taps}) > 1:
-        return None
-    joined = replace(taps[0], index_bhsd=np.concatenate([t.index_bhsd for t in taps], axis))
-    return joined if joined.has_order("bshd") else None
+        return False
+    joined = np.concatenate([tap.index_bhsd for tap in taps], axis)
+    return replace(taps[0], index_bhsd=joined).has_order("bshd")
 
 
 def _packed(
-    lab: Lab, queries: Sequence[Tap], keys: Sequence[Tap], values: Sequence[Tap]
+    lab: Lab, queries: Sequence[Tap], keys: Sequence[Tap], values: Sequence[Tap], dtype: ir.DataType
 ) -> tuple[Tap, Tap, Tap] | None:
     key_at, value_at = ({tap.value: tap for tap in taps} for taps in (keys, values))
     shared = [q for q in queries if q.value in key_at and q.value in value_at]
     for q in sorted(shared, key=lambda tap: len(lab.main.shape(tap.value)) != 3):
-        if _side_by_side(triple := (q, key_at[q.value], value_at[q.value]), axis=1):
+        triple = q, key_at[q.value], value_at[q.value]
+        if lab.dtype(q.value) == dtype and _side_by_side(triple, axis=1):
             return triple
     return None
 
 
-def _gate(lab: Lab, queries: Sequence[Tap], outputs: Sequence[Tap]) -> tuple[Tap, Tap] | None:
+def _gate(
+    lab: Lab, queries: Sequence[Tap], outputs: Sequence[Tap], dtype: ir.DataType
+) -> tuple[Tap, Tap] | None:
     """The taps of query and output, if a sigmoid of the query's other half gates the output."""
     output = outputs[-1]
     readers = lab.flow.readers[output.value]
@@ -186,7 +188,7 @@ def _gate(lab: Lab, queries: Sequence[Tap], outputs: Sequence[Tap]) -> tuple[Tap
     if sigmoid is None or sigmoid.op_type != "Sigmoid" or lab.dims(left) != lab.dims(right):
         return None
     gates = taps_upstream(lab, replace(output, value=operands(sigmoid)[0]), arithmetic=False)
-    gate_at = {tap.value: tap for tap in gates if tap.scale == 1}
+    gate_at = {tap.value: tap for tap in gates if tap.scale == 1 and lab.dtype(tap.value) == dtype}
     for q in sorted(queries, key=lambda tap: len(lab.main.shape(tap.value)) != 3):
         if q.value in gate_at and _side_by_side((q, gate_at[q.value]), axis=3):
             return q, taps_downstream(lab, replace(output, value=gated))[-1]

@@ -67,7 +67,8 @@ def scoring(lab: Lab, anchor: Anchor, heads: int, head_size: int) -> Scoring:
     logits, sinks = _peel(lab, operands(softmax)[0], inside, heads)
     path = flow.between(product, logits)
     terms = [term for node in path for term in _terms(lab, node, inside)]
-    return replace(_measure(lab, product, logits, terms), sinks=sinks)
+    found = _measure(lab, product, logits, terms)
+    return replace(found, scale=found.scale * attribute(anchor.scorers[0], "alpha", 1), sinks=sinks)
 
 
 def _standard_scoring(lab: Lab, node: ir.Node, heads: int, head_size: int) -> Scoring:
@@ -189,7 +190,10 @@ def _measure(lab: Lab, product: ir.Value, logits: ir.Value, terms: Sequence[Term
     measured = []
     for term in terms:
         if term.hides_when is not None:
-            gain, applied = 1.0, response(0, {term.value: ~neutral[term.value]}) <= HIDDEN
+            gain, applied = (
+                1.0,
+                response(0, {term.value: np.logical_not(neutral[term.value])}) <= HIDDEN,
+            )
         else:
             gain = response(0, {term.value: neutral[term.value] + 1})
             lowered = response(0, {term.value: neutral[term.value] - 32 * large})

@@ -31,8 +31,9 @@ from ortops.passes._step import Step, build_dims, build_size
 _NEW = Dim(1, ("new",), 0)
 _DEVICE_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Cast"})
 _TOKEN_INPUTS = [
-    GROUPED_INPUTS.index(name) for name in ("query", "key", "value", "cos_cache", "sin_cache")
-] + [GROUPED_INPUTS.index("position_ids")]
+    GROUPED_INPUTS.index(name)
+    for name in ("query", "key", "value", "cos_cache", "sin_cache", "position_ids")
+]
 
 
 def growing_reason(lab: Lab, rewrites: Sequence[Rewrite]) -> str | None:
@@ -119,13 +120,12 @@ def renew_sizes(
             return reads(node)
         return []
 
-    reached = {value.producer() for value in upstream(graph.outputs, follow)}
-    kept = {node for node in reached if node in lab.flow.order and node.outputs[0] not in renewed}  # type: ignore[union-attr]
+    reached = (value for value in upstream(graph.outputs, follow) if value not in renewed)
+    kept = lab.flow.order.keys() & (value.producer() for value in reached)
     needs_host = any(
         node.op_type not in _DEVICE_ARITHMETIC or lab.elements(node.outputs[0]) is not None
         for value in on_device
         for node in kept.intersection(value.consumers())
-        if node is not None
     )
     for old, new in renewed.items():
         redirect(old, new)

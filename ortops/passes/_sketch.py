@@ -121,7 +121,9 @@ def _from_type(proto: onnx.TypeProto) -> Sketch:
 
 # ONNX Runtime's own operators, which the onnx package has no schemas for.
 
-_Inputs, _Attributes = dict[int, Sketch], dict[str, Any]
+_Inputs = dict[int, Sketch]
+_Attributes = dict[str, Any]
+_KV_SEQLENS = 19  # the input that makes PagedAttention read-only
 
 
 def _with_width(like: Sketch, width: int) -> Sketch:
@@ -149,6 +151,18 @@ def _quantized_gather(inputs: _Inputs, attributes: _Attributes) -> list[Sketch]:
     return [Sketch(scales.dtype, (*indices.shape, _width(table) * packing))]
 
 
+def _fused_product(inputs: _Inputs, attributes: _Attributes) -> list[Sketch]:
+    if attributes.get("transBatchA") or attributes.get("transBatchB"):
+        return []
+    factors = {}
+    for index, flag in enumerate(("transA", "transB")):
+        dtype, shape, _ = inputs[index]
+        if shape and attributes.get(flag):
+            shape = (*shape[:-2], *shape[:-3:-1])
+        factors[index] = Sketch(dtype, shape)
+    return _infer(Kernel("MatMul", "", 13, (), (True, True), (True,)), factors) or []
+
+
 def _attention(inputs: _Inputs, attributes: _Attributes) -> list[Sketch]:
     heads, kv_heads = attributes["num_heads"], attributes["kv_num_heads"]
     if attributes.get("v_head_size"):
@@ -156,7 +170,8 @@ def _attention(inputs: _Inputs, attributes: _Attributes) -> list[Sketch]:
     elif 2 in inputs:
         head_size = _width(inputs[2]) // kv_heads
     else:
-        slots = heads * (1 + attributes.get("gated_query", 0)) + 2 * kv_heads * (1 not in inputs)
+        packed = 1 not in inputs and _KV_SEQLENS not in inputs
+        slots = heads * (1 + attributes.get("gated_query", 0)) + 2 * kv_heads * packed
         head_size = _width(inputs[0]) // slots
     return [_with_width(inputs[0], heads * head_size)]
 
@@ -166,6 +181,7 @@ _CONTRIB_RULES: dict[str, Callable[[_Inputs, _Attributes], list[Sketch]]] = {
     **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), _like_first),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
     **dict.fromkeys(("GroupQueryAttention", "PagedAttention"), _attention),
+    "FusedMatMul": _fused_product,
     "GatherBlockQuantized": _quantized_gather,
     "MatMulNBits": lambda inputs, attributes: [_with_width(inputs[0], attributes["N"])],
     "RotaryEmbedding": _like_first,

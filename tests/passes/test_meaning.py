@@ -62,6 +62,15 @@ class Grouped(Decoder):
         return self.op("Reshape", mixed, self.vector(self.batch, self.heads, self.new, 16))
 
 
+class Optimized(Decoder):
+    """As ONNX Runtime saves a graph after its own optimizations."""
+
+    def attend(self, q, k, v, layer):
+        options = {"domain": "com.microsoft", "transB": 1, "alpha": 0.25}
+        scores = self.scores(self.op("FusedMatMul", q, self.repeat(k), **options), layer)
+        return self.op("MatMul", self.probabilities(scores), self.repeat(v))
+
+
 class MaskedFill(Decoder):
     def scores(self, scaled, layer):
         return self.op("Where", self.op("Not", self.visible(layer)), self.real(-1e9), scaled)
@@ -108,7 +117,7 @@ class Int4(Decoder):
 
 
 @pytest.mark.parametrize(
-    "kind", [Einsum, Grouped, MaskedFill, Standard, TableLookup, Backwards, Int4]
+    "kind", [Einsum, Grouped, Optimized, MaskedFill, Standard, TableLookup, Backwards, Int4]
 )
 def test_other_spellings_mean_the_same(fuse, kind):
     report = fuse(kind(opset=23))

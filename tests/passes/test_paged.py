@@ -1,0 +1,240 @@
+"""The conversion to PagedAttention over packed tokens."""
+
+import numpy as np
+import onnx
+import pytest
+from devices import open_session
+
+import ortops
+from ortops._fuse import KV_CACHE_FORMATS
+from passes.decoder import END, FLOAT, INT64, Decoder
+from passes.running import assert_close, operators, packed, page_and_compare
+from passes.test_meaning import (
+    Alibi,
+    HeadNorm,
+    Int4,
+    ProbabilitiesRead,
+    SharedCache,
+    TableLookup,
+)
+
+IDS = np.random.default_rng(1).integers(3, 64, (2, 14))
+
+
+class Latent(Decoder):
+    """Caches a compressed vector and a rotated key, and expands the first after the Concat."""
+
+    def attention(self, x, layer, pasts):
+        plain, turned = (
+            self.split_heads(x, self.heads),
+            self.prepare(self.split_heads(x, self.heads)),
+        )
+        new = self.split_heads(x, 1), self.prepare(self.split_heads(x, 1))
+        latent, key = (self.op("Concat", *pair, axis=2) for pair in zip(pasts, new))
+        self.presents += [latent, key]
+        key = self.op("Expand", key, [1, self.heads, 1, 1])
+        k, v = self.op("Concat", self.expand(latent), key, axis=3), self.expand(latent)
+        q = self.op("Concat", plain, turned, axis=3)
+        product = self.op("MatMul", q, self.op("Transpose", k, perm=[0, 1, 3, 2]))
+        scores = self.scores(self.op("Mul", product, self.real(0.15)), layer)
+        mixed = self.op("MatMul", self.probabilities(scores), v)
+        return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+    def expand(self, latent):
+        wide = self.linear(latent, self.head_size, self.hidden)
+        heads = self.op("Reshape", wide, self.vector(self.batch, -1, self.heads, self.head_size))
+        return self.op("Transpose", heads, perm=[0, 2, 1, 3])
+
+
+class Builder(Decoder):
+    """Stock nodes with whole rotary tables, the way onnxruntime-genai's builder writes them."""
+
+    def attention(self, x, layer, pasts):
+        angles = np.arange(40)[:, None] * np.linspace(1, 0.01, self.head_size // 2)
+        last = self.op("Sub", self.op("ReduceSum", self.mask, [1], keepdims=0), 1)
+        lengths = (self.op("Cast", n, to=6) for n in (last, self.length(self.mask, 1)))
+        qkv = self.linear(x, self.hidden, (self.heads + 2 * self.kv_heads) * self.head_size)
+        inputs = (
+            qkv,
+            None,
+            None,
+            *pasts,
+            *lengths,
+            self.real(np.cos(angles)),
+            self.real(np.sin(angles)),
+        )
+        sizes = {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "do_rotary": 1}
+        output, *presents = self.op(
+            "GroupQueryAttention", *inputs, domain="com.microsoft", outputs=3, **sizes
+        )
+        self.presents += presents
+        return output
+
+
+class LearnedPositions(Decoder):
+    def tables(self, _):
+        shifted = self.op("Add", self.op("CumSum", self.mask, 1), 1)
+        new = self.op("Slice", shifted, self.vector(self.past), [END], [1])
+        self.embedded = self.op("Gather", self.weight(20, self.hidden, scale=1), new)
+        return None, None
+
+    def attention(self, x, layer, pasts):
+        return super().attention(self.op("Add", x, self.embedded), layer, pasts)
+
+    def prepare(self, x):
+        return x
+
+
+DECODERS = {
+    "norm and window": HeadNorm(windows=(4,)),
+    "no mask or positions": Decoder(mask_input=False, position_input=False),
+    "positions from the mask": LearnedPositions(position_input=False),
+    "whole tables": TableLookup(opset=23),
+    "int4": Int4(),
+    "large weights": Decoder(vocabulary=2048, mlp=1024, opset=14),
+    "shared cache": SharedCache(),
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_steps_that_mix_prompts_and_decodes(tmp_path, name):
+    report = page_and_compare(DECODERS[name].save(tmp_path / "m.onnx"))
+    assert report.paged and operators(report.destination)["PagedAttention"] == 2
+
+
+def test_a_model_that_came_with_stock_nodes(tmp_path):
+    ortops.fuse(Builder(position_input=False).save(tmp_path / "m.onnx"), tmp_path / "moved.onnx")
+    page_and_compare(tmp_path / "moved.onnx")
+    assert ortops.fuse(tmp_path / "m.onnx", tmp_path / "paged.onnx", paged=True).fused == 2
+
+
+def convert(decoder, tmp_path, **options):
+    source = decoder.save(tmp_path / "m.onnx")
+    report = ortops.fuse(source, tmp_path / "paged.onnx", paged=True, **options)
+    return open_session(report.destination, "cpu")
+
+
+def test_the_interface(tmp_path):
+    session = convert(Decoder(layers=1), tmp_path, block_size=48)
+    cache = ("tensor(float)", ["num_blocks", 48, 2, 16])
+    assert {given.name: (given.type, given.shape) for given in session.get_inputs()} == {
+        "input_ids": ("tensor(int64)", ["num_tokens"]),
+        "block_table": ("tensor(int32)", ["batch_size", "max_num_blocks"]),
+        "cumulative_sequence_lengths": ("tensor(int32)", ["batch_size + 1"]),
+        "past_sequence_lengths": ("tensor(int32)", ["batch_size"]),
+        "attention_metadata": ("tensor(int32)", [3]),
+        "past_key_values.0.key": cache,
+        "past_key_values.0.value": cache,
+    }
+    assert {made.name: (made.type, made.shape) for made in session.get_outputs()} == {
+        "logits": ("tensor(float)", ["num_tokens", 64]),
+        "present.0.key": cache,
+        "present.0.value": cache,
+    }
+    again = ortops.fuse(tmp_path / "paged.onnx", tmp_path / "again.onnx", paged=True)
+    assert onnx.load(again.destination).graph == onnx.load(tmp_path / "paged.onnx").graph
+
+
+def test_last_token_logits_skip_the_projection_of_the_rest(tmp_path):
+    whole = packed(convert(Decoder(), tmp_path), IDS)
+    last = packed(convert(Decoder(), tmp_path, last_token_logits=True), IDS, last_only=True)
+    assert_close(last[0], whole[0][[5, 6, 11, 13]])
+    assert_close(last[1], whole[1][[4, 5, 13]])
+    nodes = onnx.load(tmp_path / "paged.onnx").graph.node
+    head = [node for node in nodes if node.op_type == "MatMul"][-1]
+    assert [node.op_type for node in nodes if head.input[0] in node.output] == ["Gather"]
+
+
+def relative_error(decoder, tmp_path, kv_cache):
+    want = np.array(packed(convert(decoder, tmp_path), IDS))
+    got = np.array(packed(convert(decoder, tmp_path, kv_cache=kv_cache), IDS))
+    return np.sqrt(((got - want) ** 2).mean() / (want**2).mean())
+
+
+@pytest.mark.parametrize("kv_cache", KV_CACHE_FORMATS)
+def test_a_quantized_cache_errs_by_about_its_step(tmp_path, kv_cache):
+    mantissas = {"float4e2m1": 3, "float8e4m3fn": 5, "float8e5m2": 4}
+    bits = mantissas.get(kv_cache) or int(kv_cache[4:])
+    error = relative_error(Decoder(layers=1, head_size=48), tmp_path, kv_cache)
+    assert 0.2 < error * 2**bits < 2
+
+
+def test_latents_are_cached_and_never_expanded(tmp_path):
+    report = page_and_compare(Latent(kv_heads=1).save(tmp_path / "m.onnx"))
+    caches = {g.name: g.shape for g in open_session(report.destination, "cpu").get_inputs()[5:]}
+    assert caches == {f"past_key_values.{i}.key": ["num_blocks", 3, 1, 32] for i in range(2)}
+    assert 0 < relative_error(Latent(kv_heads=1), tmp_path, "uint8") < 2 / 256
+    assert "past_key_values.1.key_rope" in [
+        i.name for i in onnx.load(tmp_path / "paged.onnx").graph.input
+    ]
+
+
+class Convolved(Decoder):
+    def feed_forward(self, x):
+        weights = self.real(self.random.standard_normal((self.hidden, 1, 3)))
+        channels = self.op("Transpose", x, perm=[0, 2, 1])
+        mixed = self.op("Conv", channels, weights, group=self.hidden, pads=[2, 0])
+        return self.op("Transpose", mixed, perm=[0, 2, 1])
+
+
+class Accumulated(Decoder):
+    def feed_forward(self, x):
+        return self.op("CumSum", x, 1)
+
+
+class Stateful(Decoder):
+    def feed_forward(self, x):
+        state = self.input(f"state_{len(self.presents)}", FLOAT, "batch", 1, self.hidden)
+        shifted = self.op("Slice", self.op("Concat", state, x, axis=1), [0], [-1], [1])
+        return super().feed_forward(shifted)
+
+
+class LongRope(Decoder):
+    """All tokens change frequencies once any position is large."""
+
+    def tables(self, positions):
+        long = self.op("Greater", self.op("ReduceMax", positions), 4096)
+        return super().tables(self.op("Where", long, self.op("Div", positions, 4), positions))
+
+
+class LengthScaled(Decoder):
+    def feed_forward(self, x):
+        return self.op("Div", super().feed_forward(x), self.cast(self.total, FLOAT))
+
+
+class Typed(Decoder):
+    def tables(self, positions):
+        types = self.input("token_type_ids", INT64, "batch", "new")
+        self.embedded = self.op("Gather", self.weight(16, self.hidden), types)
+        return super().tables(positions)
+
+    def attention(self, x, layer, pasts):
+        return super().attention(self.op("Add", x, self.embedded), layer, pasts)
+
+
+class CurvedLatent(Latent):
+    def expand(self, latent):
+        return super().expand(self.op("Tanh", latent))
+
+
+@pytest.mark.parametrize(
+    ("decoder", "cause"),
+    [
+        (Alibi(), "needs a bias"),
+        (Convolved(), "mixes tokens"),
+        (Accumulated(), "mixes tokens"),
+        (Stateful(), "carries state"),
+        (LongRope(), "ReduceMax .* mixes tokens"),
+        (LengthScaled(), "whole length"),
+        (Typed(position_input=False), "token_type_ids"),
+        (CurvedLatent(kv_heads=1), "linear up-projection"),
+        (Decoder(cache=False), "no KV cache"),
+        (Decoder(causal=False), "not causal"),
+        (ProbabilitiesRead(), "1 of 2 attention blocks cannot be fused"),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_refusals(tmp_path, decoder, cause):
+    with pytest.raises(ortops.OrtopsError, match=cause):
+        convert(decoder, tmp_path)
+    assert not (tmp_path / "paged.onnx").exists()
