@@ -27,15 +27,16 @@ class Checker:
             feed_padding(probe, real)
             self._real[probe] = real[:, probe.sizes.past :]
 
-    def require_equal(self, rewrite: Rewrite) -> None:
+    def require_equal(self, rewrite: Rewrite, padding_is_read: bool) -> None:
+        """Results at padded positions may differ, unless a later block reads them."""
         counts_queries = operand(rewrite.node, GROUPED_INPUTS.index("query_seqlens")) is not None
         for probe in self._real:
             batch, new, past, _ = probe.sizes
             refused = rewrite.node.domain == STOCK and not counts_queries
             if not (refused and batch > 1 and new > 1 and past > 0):
-                self._compare(rewrite, probe)
+                self._compare(rewrite, probe, padding_is_read)
 
-    def _compare(self, rewrite: Rewrite, probe: Probe) -> None:
+    def _compare(self, rewrite: Rewrite, probe: Probe, padding_is_read: bool) -> None:
         block = rewrite.block
         sources = [block.query.value, block.key.value, block.value.value]
         sources += [cache.past for cache in block.caches or ()]
@@ -53,7 +54,7 @@ class Checker:
         if any(a.shape != b.shape for a, b in zip(expected, actual)):
             raise Unproven("the fused node's results have other shapes")
 
-        promised = self._real[probe]
+        promised = self._real[probe] | padding_is_read
         if not block.visibility.padding:  # then only rows that see nothing may differ
             bias = np.zeros((1, 1, 1, 1)) if rewrite.bias is None else actual[-1]
             promised = promised | (bias.max(axis=3).min(axis=1) > HIDDEN)
@@ -65,7 +66,8 @@ class Checker:
         for want, got in zip(expected, actual):
             error = np.abs(want - got).max(initial=0)
             if not error <= _TOLERANCE * np.abs(want).max(initial=0):
-                raise Unproven(f"the fused node differs from it by {error:.2g} on random inputs")
+                where = ", counting the padding that a later block reads" * padding_is_read
+                raise Unproven(f"the fused node differs from it by {error:.2g}{where}")
 
     def _require_closed(self, rewrite: Rewrite, seeds: set[ir.Value]) -> None:
         """The block may read no activation but those that the node is given."""

@@ -7,13 +7,24 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from ortops._errors import one_line
 from ortops._report import BlockReport
 from ortops.passes import _stock
 from ortops.passes._anchors import Anchor, find_anchor
 from ortops.passes._builder import Builder
 from ortops.passes._check import Checker
+from ortops.passes._crops import remove_table_crops
 from ortops.passes._emit import Emitter, Rewrite
-from ortops.passes._graph import STOCK, Flow, Unproven, operands, redirect, remove_dead_code, scopes
+from ortops.passes._graph import (
+    STOCK,
+    Flow,
+    Unproven,
+    operands,
+    redirect,
+    remove_dead_code,
+    scopes,
+    unprojected,
+)
 from ortops.passes._interface import readings
 from ortops.passes._lab import Lab
 from ortops.passes._masks import MaskNamer
@@ -42,7 +53,6 @@ def fuse_attention(
         for graph, parents in scopes(model.graph)
         if any(node.op_type in _ANCHORS for node in graph)
     ]
-    op = None
     for graph, parents in candidates:
         flow = Flow(model, graph, parents)
         anchors = [anchor for node in graph if (anchor := find_anchor(flow, node))]
@@ -53,14 +63,12 @@ def fuse_attention(
         except Unproven as reason:
             outcome.blocks += [_left(anchor, reason) for anchor in anchors]
             continue
-        step = Step(op := Builder(model), lab.interface)
+        step = Step(Builder(model), lab.interface)
         rewrites = _rewrite_all(lab, step, anchors, domain, outcome, progress)
         if rewrites:
             _apply(lab, step, rewrites, outcome, in_place, whole=len(rewrites) == len(anchors))
         # Even with nothing to keep: the nodes that were tried have to let go of their inputs.
-        op.commit(graph)
-        model.graph.sort()
-    if op is not None:
+        step.op.commit(graph)
         remove_dead_code(model.graph)
     if any(block.fused for block in outcome.blocks):
         model.opset_imports.setdefault(domain, 1)
@@ -81,8 +89,16 @@ def _name(anchor: Anchor) -> str:
     return anchor.node.name or anchor.node.outputs[0].name or anchor.node.op_type
 
 
-def _left(anchor: Anchor, reason: Unproven) -> BlockReport:
-    return BlockReport(_name(anchor), fused=False, reason=str(reason))
+def _left(anchor: Anchor, error: Exception) -> BlockReport:
+    reason = str(error) if isinstance(error, Unproven) else f"probing it failed: {one_line(error)}"
+    return BlockReport(_name(anchor), fused=False, reason=reason)
+
+
+def _sees_padding(lab: Lab, anchor: Anchor) -> bool:
+    """Whether the block attends to the model's tokens with no regard to its attention mask."""
+    mask, tokens = lab.interface.mask, lab.interface.tokens
+    own = lab.flow.sources(anchor.value) & lab.flow.sources(tokens)
+    return bool(mask and own and mask not in unprojected(anchor.modified))
 
 
 def _rewrite_all(
@@ -97,23 +113,24 @@ def _rewrite_all(
     rewrites: list[Rewrite] = []
     taken: set[ir.Value] = set()
 
-    def rewrite(anchor: Anchor) -> Rewrite:
+    def rewrite(anchor: Anchor, padding_is_read: bool) -> Rewrite:
         failure = Unproven()
         for block in describe(lab, masks, anchor, taken, extended=domain != STOCK):
             if domain == STOCK:
                 _stock.require_expressible(block)
             try:
-                checker.require_equal(candidate := emitter.emit(block))
+                checker.require_equal(candidate := emitter.emit(block), padding_is_read)
                 return candidate
             except Unproven as reason:
                 failure = reason
         raise failure
 
+    last_reader = max((i for i, a in enumerate(anchors) if _sees_padding(lab, a)), default=0)
     for done, anchor in enumerate(anchors):
         progress(done, len(anchors))
         try:
-            rewrites.append(rewrite(anchor))
-        except Unproven as reason:
+            rewrites.append(rewrite(anchor, padding_is_read=done < last_reader))
+        except (Unproven, ValueError, IndexError) as reason:  # NumPy's, on shapes that do not fit
             outcome.blocks.append(_left(anchor, reason))
             continue
         block = rewrites[-1].block
@@ -137,6 +154,8 @@ def _apply(
             if not new.is_graph_output() and (output := _passed_on(lab, old)):
                 redirect(output, new)
 
+    if whole:
+        remove_table_crops(lab)
     reason = growing_reason(lab, rewrites) if whole else "some of its attention is not fused"
     in_place = outcome.in_place = in_place and bool(lab.interface.pasts) and reason is None
     if reason and lab.interface.pasts:

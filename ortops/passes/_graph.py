@@ -78,6 +78,11 @@ def upstream(
     return queue
 
 
+def unprojected(values: Iterable[ir.Value]) -> list[ir.Value]:
+    """What flows into `values` without passing a product: for scores, their masks and biases."""
+    return upstream(values, lambda node: [] if node.op_type in PROJECTIONS else contents_read(node))
+
+
 def scopes(
     graph: ir.Graph, parents: Sequence[ir.Node] = ()
 ) -> Iterator[tuple[ir.Graph, Sequence[ir.Node]]]:
@@ -100,15 +105,18 @@ def remove_dead_code(graph: ir.Graph) -> None:
     """Drop the nodes and initializers that no output needs, and restore topological order."""
 
     def sweep(scope: ir.Graph) -> None:
-        for node in reversed(list(scope)):
-            if any(value.uses() or value.is_graph_output() for value in node.outputs):
-                for child in subgraphs(node):
-                    sweep(child)
-                continue
+        dead = []
+        for node in reversed(scope):
+            used = any(value.uses() or value.is_graph_output() for value in node.outputs)
             for child in subgraphs(node):
-                child.outputs.clear()
+                if not used:
+                    child.outputs.clear()
                 sweep(child)
-            scope.remove(node, safe=True)
+            if not used:
+                dead.append(node)
+                for index in range(len(node.inputs)):
+                    node.replace_input_with(index, None)
+        scope.remove(dead)  # at once: each call takes time in proportion to the graph's outputs
         for name, value in list(scope.initializers.items()):
             if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
                 del scope.initializers[name]

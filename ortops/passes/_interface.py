@@ -9,15 +9,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ortops.passes._graph import (
-    PROJECTIONS,
     RESHAPES,
     Flow,
     attribute,
-    contents_read,
     is_grouped_attention,
     operand,
     operands,
-    upstream,
+    unprojected,
 )
 
 #: An input axis: a static length, or the name of a field of `Sizes`.
@@ -76,15 +74,9 @@ def readings(
     inputs = [given for given in flow.inputs if given.shape is not None and given.dtype]
     pasts = _pasts(flow, inputs)
     others = [given for given in inputs if given not in pasts and _rank(given) >= 2]
-    direct = upstream(modified, lambda n: [] if n.op_type in PROJECTIONS else contents_read(n))
-    in_query, in_value, in_mask = (
-        [given for given in others if flow.sources(given) & sources]
-        for sources in (
-            flow.sources(query),
-            flow.sources(value),
-            flow.sources(*(v for v in direct if v in others)),
-        )
-    )
+    in_query = [given for given in others if flow.sources(given) & flow.sources(query)]
+    in_value = [given for given in others if flow.sources(given) & flow.sources(value)]
+    in_mask = [given for given in unprojected(modified) if given in others]
     # Q, K and V may be inputs of their own. A float input that only masks is no activation.
     floats = [given for given in others if _is_float(given) and _rank(given) >= 3]
     embedded = [given for given in floats if given in in_value or given not in in_mask]

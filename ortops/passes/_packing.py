@@ -34,6 +34,8 @@ class Packing:
         self.lab, self.op = lab, op
         if "new" in lab.interface.static:
             raise Unproven("it takes a fixed number of tokens")
+        if lab.flow.model.opset_imports[""] < 13:
+            raise Unproven("its opset is too old; export with opset 14 or newer")
         self._probes = [lab.probe(Sizes(2, 3, past)) for past in (4, 0, 100_003)]
         for probe in self._probes:
             feed_padding(probe, np.ones((probe.sizes.batch, probe.sizes.total), bool))
@@ -87,8 +89,9 @@ class Packing:
         """Each token's position, on the device: its index, shifted as its sequence requires."""
         op = self.op
         index = op("Range", op.constant(0, INT32), op.cast(count, INT32), op.constant(1, INT32))
-        within = op("Less", op("Reshape", index, [-1, 1]), self.ends)
-        sequence = op("ArgMax", op.cast(within, ir.DataType.FLOAT), axis=1, keepdims=0)
+        begun = op("GreaterOrEqual", op("Reshape", index, [-1, 1]), self.starts)
+        counts = op("ReduceSum", op.cast(begun, ir.DataType.FLOAT), [1], keepdims=0)
+        sequence = op("Sub", op.cast(counts, INT32), op.constant(1, INT32))
         return op("Add", index, op("Gather", op("Sub", self.past, self.starts), sequence))
 
     def _follow(self, node: ir.Node) -> list[ir.Value]:

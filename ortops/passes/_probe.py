@@ -85,9 +85,12 @@ def _is_literal(node: ir.Node) -> bool:
 
 def literal(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor behind an initializer or a Constant node."""
-    if (node := value.producer()) is not None and "sparse_value" in node.attributes:
+    if (node := value.producer()) is None:
+        return value.const_value
+    if not _is_literal(node) or "sparse_value" in node.attributes:
         return None
-    return ir.convenience.get_const_tensor(value)
+    tensor: ir.TensorProtocol | None = attribute(node, "value")  # the usual case, and much quicker
+    return ir.convenience.get_const_tensor(value) if tensor is None else tensor
 
 
 def _taken(node: ir.Node, condition: np.ndarray) -> ir.Graph:
@@ -146,7 +149,9 @@ class Probe:
         dtype, shape = widen(self.sketch(value).dtype), self._affordable(value)
         if dtype.is_floating_point():
             return self.random.standard_normal(shape, np.float32).astype(dtype.numpy(), copy=False)
-        return self.random.integers(1, _MAX_ID, shape).astype(dtype.numpy())
+        return self.random.integers(min(_MAX_ID, self.sizes.total), size=shape).astype(
+            dtype.numpy()
+        )
 
     def _affordable(self, value: ir.Value) -> Shape:
         if math.prod(shape := self.shape(value)) > _MAX_ELEMENTS:

@@ -59,7 +59,7 @@ class Step:
             return self.on_device(op("Sub", self.width, 1))
         preallocated = op("Equal", self.width, self.rows)
         least = self.on_device(op("Sub", op("Where", preallocated, self.new, self.width), 1))
-        columns = self._range(op("Sub", self.width, self.width), self.width)
+        columns = self._range(op.constant(0), self.width)
         return op("Reshape", op("ReduceMax", op("Where", self.key_mask, columns, least)), [1])
 
     def per_sequence(self, vector: ir.Value) -> ir.Value:

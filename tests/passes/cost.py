@@ -34,18 +34,18 @@ def _fuse(source, paged):
 
     def note(stage, done, total):
         if stage == "writing":
-            moments["copied"] = time.perf_counter()
+            moments["copied"] = time.process_time()
             moments.setdefault("copying", moments["copied"])
 
-    start = time.perf_counter()
+    start = time.process_time()
     fuse(source, source.with_name("fused.onnx"), strict=True, paged=paged, progress=note)
     copying = moments["copied"] - moments["copying"]
     peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return time.perf_counter() - start - copying, copying, int(peak[1]) * 1024
+    return time.process_time() - start - copying, copying, int(peak[1]) * 1024
 
 
 def measure(layers, shape, paged=False):
-    """Bytes of weights, seconds without and for copying them, and a new process's peak bytes."""
+    """Bytes of weights, CPU seconds without and for copying them, and the peak memory."""
     with tempfile.TemporaryDirectory() as folder:
         decoder = OnDisk(layers=layers, dtype=ir.DataType.FLOAT16, **shape)
         source = decoder.save(Path(folder, "model.onnx"))

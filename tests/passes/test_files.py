@@ -11,6 +11,7 @@ from devices import open_session
 
 import ortops
 from ortops import OrtopsError
+from passes import variants
 from passes.decoder import Decoder
 from passes.running import (
     assert_close,
@@ -21,7 +22,6 @@ from passes.running import (
     pasts_of,
     text,
 )
-from passes.test_meaning import Alibi, HeadNorm, ProbabilitiesRead
 
 
 @pytest.fixture
@@ -46,7 +46,9 @@ def assert_same_logits(source, fused):
 
 
 def test_the_report_as_table_and_json(tmp_path):
-    report = ortops.fuse(ProbabilitiesRead().save(tmp_path / "m.onnx"), tmp_path / "fused.onnx")
+    report = ortops.fuse(
+        variants.ProbabilitiesRead().save(tmp_path / "m.onnx"), tmp_path / "fused.onnx"
+    )
     header, first, second, *_, summary = str(report).splitlines()
     assert header.index("Result") == first.index("fused") == second.index("left")
     assert "rotary" in first and "reads its probabilities" in second
@@ -70,7 +72,7 @@ def test_fusing_nothing_is_said_and_changes_nothing(tmp_path):
         ortops.fuse(source, tmp_path / "strict.onnx", strict=True)
 
 
-@pytest.mark.parametrize("kind", [Decoder, ProbabilitiesRead])
+@pytest.mark.parametrize("kind", [Decoder, variants.ProbabilitiesRead])
 def test_fusing_twice_changes_nothing(tmp_path, kind):
     once = ortops.fuse(kind().save(tmp_path / "m.onnx"), tmp_path / "once.onnx")
     twice = ortops.fuse(once.destination, tmp_path / "twice.onnx")
@@ -253,7 +255,7 @@ def test_an_unknown_operator_passes_if_its_shape_is_declared(tmp_path):
 
 @pytest.mark.parametrize(
     "decoder",
-    [HeadNorm(windows=(4,)), Alibi(), Decoder(cache=False, causal=False)],
+    [variants.HeadNorm(windows=(4,)), variants.Alibi(), Decoder(cache=False, causal=False)],
     ids=["norm and window", "alibi", "encoder"],
 )
 def test_stock_nodes_run_without_the_library(tmp_path, decoder):

@@ -7,16 +7,9 @@ from devices import open_session
 
 import ortops
 from ortops._fuse import KV_CACHE_FORMATS
+from passes import variants
 from passes.decoder import END, FLOAT, INT64, Decoder
 from passes.running import assert_close, operators, packed, page_and_compare
-from passes.test_meaning import (
-    Alibi,
-    HeadNorm,
-    Int4,
-    ProbabilitiesRead,
-    SharedCache,
-    TableLookup,
-)
 
 IDS = np.random.default_rng(1).integers(3, 64, (2, 14))
 
@@ -86,13 +79,14 @@ class LearnedPositions(Decoder):
 
 
 DECODERS = {
-    "norm and window": HeadNorm(windows=(4,)),
+    "norm and window": variants.HeadNorm(windows=(4,)),
     "no mask or positions": Decoder(mask_input=False, position_input=False),
     "positions from the mask": LearnedPositions(position_input=False),
-    "whole tables": TableLookup(opset=23),
-    "int4": Int4(),
+    "whole tables": variants.TableLookup(opset=23),
+    "cropped tables": variants.CroppedTable(),
+    "int4": variants.Int4(),
     "large weights": Decoder(vocabulary=2048, mlp=1024, opset=14),
-    "shared cache": SharedCache(),
+    "shared cache": variants.SharedCache(),
 }
 
 
@@ -220,7 +214,7 @@ class CurvedLatent(Latent):
 @pytest.mark.parametrize(
     ("decoder", "cause"),
     [
-        (Alibi(), "needs a bias"),
+        (variants.Alibi(), "needs a bias"),
         (Convolved(), "mixes tokens"),
         (Accumulated(), "mixes tokens"),
         (Stateful(), "carries state"),
@@ -230,7 +224,7 @@ class CurvedLatent(Latent):
         (CurvedLatent(kv_heads=1), "linear up-projection"),
         (Decoder(cache=False), "no KV cache"),
         (Decoder(causal=False), "not causal"),
-        (ProbabilitiesRead(), "1 of 2 attention blocks cannot be fused"),
+        (variants.ProbabilitiesRead(), "1 of 2 attention blocks cannot be fused"),
     ],
     ids=lambda x: type(x).__name__,
 )
