@@ -21,14 +21,14 @@ PROMPTS = [
 COUNT = 20
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def tokenizer():
     import transformers
 
     return transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def expected(tokenizer):
     import torch
     import transformers
@@ -42,7 +42,7 @@ def expected(tokenizer):
     return results
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smollm2")
     assert main(["export", MODEL, str(folder)]) == 0
@@ -50,7 +50,7 @@ def folder(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def report(folder):
     return fuse(folder / "model.onnx", folder / "fused.onnx")
 
