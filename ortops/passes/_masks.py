@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ortops.passes._block import Term, Visibility
+from ortops.passes._cells import rows_of
 from ortops.passes._graph import Unproven, contents_read, operands, upstream
 from ortops.passes._interface import Sizes
 from ortops.passes._lab import Lab
@@ -17,6 +19,14 @@ from ortops.passes._scores import HIDDEN
 
 _LONGEST = 1 << 22  # larger constants stand for "to the end"
 _MAX_CELLS = 1 << 25
+_RANDOM_ROWS = 4
+
+
+class _Observation(NamedTuple):
+    sizes: Sizes
+    rows: np.ndarray  # the queries that were looked at, the first and the last among them
+    real: np.ndarray  # (b, t)
+    visible: np.ndarray  # (b, rows, t)
 
 
 def paddings(probe: Probe) -> list[np.ndarray]:
@@ -82,28 +92,29 @@ class MaskNamer:
         if (key := self._key(term)) not in self._binary:
             probe = lab.probe(lab.main.sizes)
             feed_padding(probe, paddings(probe)[-1])
-            self._binary[key] = _shown(probe, term) is not None
+            self._binary[key] = _shown(probe, term, np.arange(probe.sizes.new)) is not None
         return self._binary[key]
 
     def _name(self, terms: Sequence[Term], causal: bool) -> Visibility | None:
         constants = self._constants(terms)
-        observed: list[tuple[Sizes, np.ndarray, np.ndarray]] = []
+        observed: list[_Observation] = []
 
         def observe(sizes: Sizes) -> bool:
             probe = self.lab.probe(sizes)
             sizes = probe.sizes
-            if any(seen[0] == sizes for seen in observed) or not _can_run(probe, terms):
+            if any(seen.sizes == sizes for seen in observed) or not _can_run(probe, terms):
                 return True
-            if sizes.batch * sizes.new * sizes.total > _MAX_CELLS:
+            rows = _telling_rows(probe, constants)
+            if sizes.batch * len(rows) * sizes.total > _MAX_CELLS:
                 return False
             for real in paddings(probe)[: 3 if probe.interface.mask else 1]:
                 feed_padding(probe, real)
-                visible = _band(sizes, Visibility(ahead=0 if causal else None))[None]
+                visible = _band(sizes, rows, Visibility(ahead=0 if causal else None))[None]
                 for term in terms:
-                    if (shown := _shown(probe, term)) is None:
+                    if (shown := _shown(probe, term, rows)) is None:
                         return False
                     visible = visible & shown
-                observed.append((sizes, real, visible))
+                observed.append(_Observation(sizes, rows, real, visible))
             return True
 
         if not all(_can_run(probe, terms) for probe in self.lab.near):
@@ -118,7 +129,7 @@ class MaskNamer:
         if not all(observe(Sizes(1, c + extra, 0)) for c in unexplained for extra in (0, 3)):
             return None
         for candidate in (guess, replace(guess, padding=True)):
-            if all(_agrees(candidate, *observation) for observation in observed):
+            if all(_agrees(candidate, observation) for observation in observed):
                 return candidate
         return None
 
@@ -138,12 +149,21 @@ class MaskNamer:
         yield from (probe.sizes for probe in self.lab.near)
         static = self.lab.interface.static
         ends = [end for constant in constants for end in (constant, constant + 3)]
-        if "past" not in static:
-            ends.append(2 * sum(constants) + 21)
-        for total in (*ends, 21):
+        for total in (*ends, 2 * sum(constants) + 21, 21):
             new = static.get("new", total if "past" in static else min(5, total))
             yield Sizes(2 if new * total < 1 << 20 else 1, new, max(total - new, 0))
         yield Sizes(2, 19, 2)
+
+
+def _telling_rows(probe: Probe, constants: Sequence[int]) -> np.ndarray:
+    """All queries, or in a long prompt those at each constant's distance from either end."""
+    batch, new, past, _ = probe.sizes
+    if batch * new * (past + new) <= _MAX_CELLS:
+        return np.arange(new)
+    marks = [mark for c in (0, *constants) for mark in (c, c - past, new - c)]
+    near = np.add.outer(marks, (-1, 0, 1)).ravel()
+    rows = np.union1d(near, probe.random.integers(new, size=_RANDOM_ROWS))
+    return rows[(rows >= 0) & (rows < new)]
 
 
 def _can_run(probe: Probe, terms: Sequence[Term]) -> bool:
@@ -157,10 +177,11 @@ def _can_run(probe: Probe, terms: Sequence[Term]) -> bool:
     return True
 
 
-def _shown(probe: Probe, term: Term) -> np.ndarray | None:
-    """Which keys the term leaves visible, as (b, s, t), if it only hides, alike for all heads."""
+def _shown(probe: Probe, term: Term, rows: np.ndarray) -> np.ndarray | None:
+    """The keys left visible, as (b, rows, t), if the term only hides, alike for all heads."""
     try:
-        array = probe.steady(term.value)
+        whole = len(rows) == probe.sizes.new
+        array = probe.steady(term.value) if whole else rows_of(probe, term.value, rows)
     except Unproven:
         return None
     if term.hides_when is not None:
@@ -176,9 +197,9 @@ def _shown(probe: Probe, term: Term) -> np.ndarray | None:
     return by_head[:, 0] if (by_head == by_head[:, :1]).all() else None
 
 
-def _band(sizes: Sizes, visibility: Visibility) -> np.ndarray:
-    keys, queries = np.arange(sizes.total), sizes.past + np.arange(sizes.new)[:, None]
-    band = np.ones((sizes.new, sizes.total), bool)
+def _band(sizes: Sizes, rows: np.ndarray, visibility: Visibility) -> np.ndarray:
+    keys, queries = np.arange(sizes.total), sizes.past + rows[:, None]
+    band = np.ones((len(rows), sizes.total), bool)
     if visibility.ahead is not None:
         band &= keys <= queries + visibility.ahead
     if visibility.window is not None:
@@ -186,23 +207,24 @@ def _band(sizes: Sizes, visibility: Visibility) -> np.ndarray:
     return band
 
 
-def _extents(observed: Sequence[tuple[Sizes, np.ndarray, np.ndarray]]) -> Visibility | None:
+def _extents(observed: Sequence[_Observation]) -> Visibility | None:
     """How far the last query sees back, and the first ahead, in steps without padding."""
     window = ahead = None
-    for sizes, real, visible in observed:
+    for sizes, _, real, visible in observed:
         if real.all():
             first, last = np.flatnonzero(visible[0, 0]), np.flatnonzero(visible[0, -1])
             if not (first.size and last.size) or first[-1] < sizes.past:
                 return None
             window = int(sizes.total - last[0]) if last[0] > 0 else window
             ahead = int(first[-1] - sizes.past) if first[-1] < sizes.total - 1 else ahead
-    if all(sizes.new == 1 for sizes, _, _ in observed):
+    if all(seen.sizes.new == 1 for seen in observed):
         ahead = 0  # a model of single steps has no later token to see
     return Visibility(window, ahead)
 
 
-def _agrees(guess: Visibility, sizes: Sizes, real: np.ndarray, visible: np.ndarray) -> bool:
-    expected = _band(sizes, guess)[None]
+def _agrees(guess: Visibility, observation: _Observation) -> bool:
+    sizes, rows, real, visible = observation
+    expected = _band(sizes, rows, guess)[None]
     if not guess.padding:
         return bool((visible == expected).all())
-    return bool((visible == (expected & real[:, None]))[real[:, sizes.past :]].all())
+    return bool((visible == (expected & real[:, None]))[real[:, sizes.past + rows]].all())
