@@ -42,6 +42,12 @@ def find_model(source: Path) -> Path:
     return found[0]
 
 
+def output_path(destination: Path) -> Path:
+    """`destination` itself, or `model.onnx` in it. The dot in `Qwen2.5-fused` starts no suffix."""
+    is_file = destination.suffix[1:].isalpha() and not destination.is_dir()
+    return destination if is_file else destination / DEFAULT_NAME
+
+
 def load(path: Path) -> ir.Model:
     """The model, with its external tensors checked but left on disk."""
     model = _parse(path)
