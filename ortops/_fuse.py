@@ -8,13 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortops._errors import OrtopsError
 from ortops._report import Report
 from ortops.passes import _files
-from ortops.passes._adopt import adopt_nodes
+from ortops.passes._adopt import adopt_nodes, adopted_growing_reason, has_cache
 from ortops.passes._fuse_attention import fuse_attention
 from ortops.passes._graph import OURS, STOCK, Unproven
 from ortops.passes._paged import convert_to_paged
@@ -55,19 +54,19 @@ def fuse(
     _check_options(target, paged, block_size, kv_cache, last_token_logits)
     advance = progress or (lambda stage, done, total: None)
     try:
-        origin, path = _files.find_model(Path(source)), Path(destination)
-        path = path / _files.DEFAULT_NAME if path.is_dir() or not path.suffix else path
+        origin, path = _files.find_model(Path(source)), _files.output_path(Path(destination))
         model = _files.load(origin)
         _refuse_overwrite({origin, *_files.data_files(model)}, path)
         if model.functions:
             InlinePass()(model)
 
         blocks, changed = adopt_nodes(model, target)
-        adopted_in_place = any(block.fused for block in blocks) and _allows_in_place(model)
         outcome = fuse_attention(model, target, functools.partial(advance, "fusing"), not paged)
-        changed |= any(block.fused for block in outcome.blocks)
-        in_place = outcome.in_place if outcome.blocks else adopted_in_place
+        rewritten = any(block.fused for block in outcome.blocks)
+        changed |= rewritten
         blocks += outcome.blocks
+        if not rewritten and any(block.fused for block in blocks):
+            outcome.settle_cache(adopted_growing_reason(model, blocks), has_cache(model))
         left = [block for block in blocks if not block.fused]
         if (strict or paged) and (left or not blocks):
             cause = "it has no attention block"
@@ -77,22 +76,22 @@ def fuse(
             raise OrtopsError(f"{origin}: {cause}")
 
         if paged:
+            cache = CacheFormat(block_size, kv_cache)
             try:
-                notes = convert_to_paged(
-                    model, CacheFormat(block_size, kv_cache), last_token_logits
-                )
+                outcome.notes = convert_to_paged(model, cache, last_token_logits)
             except Unproven as reason:
                 raise OrtopsError(f"{origin} cannot become a paged model: {reason}") from reason
-            outcome.notes, in_place, changed = notes, True, True
+            outcome.in_place = changed = True
         if changed:
-            model.metadata_props["ortops.in_place"] = str(int(in_place))
+            model.metadata_props["ortops.in_place"] = str(int(outcome.in_place))
         else:
             del model
             model = _files.load(origin)
         _files.save(model, path, functools.partial(advance, "writing"))
     except OSError as error:
         raise OrtopsError(f"{error.filename or destination}: {error.strerror or error}") from error
-    return Report(origin, path, target, paged, in_place, tuple(blocks), tuple(outcome.notes))
+    notes = tuple(outcome.notes)
+    return Report(origin, path, target, paged, outcome.in_place, tuple(blocks), notes)
 
 
 def _check_options(
@@ -114,8 +113,3 @@ def _refuse_overwrite(sources: set[Path], destination: Path) -> None:
     for written in (destination, _files.data_path(destination)):
         if written.exists() and any(written.samefile(source) for source in sources):
             raise OrtopsError(f"{written} is part of the source model; choose another destination")
-
-
-def _allows_in_place(model: ir.Model) -> bool:
-    """For a model that came fused. ONNX Runtime's builders write theirs for shared buffers."""
-    return model.metadata_props.get("ortops.in_place", "1") == "1"

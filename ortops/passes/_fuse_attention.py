@@ -42,6 +42,12 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     in_place: bool = False
 
+    def settle_cache(self, growing_reason: str | None, has_cache: bool) -> None:
+        self.in_place = has_cache and growing_reason is None
+        note = f"The model keeps a growing cache only: {growing_reason}."
+        if has_cache and growing_reason and note not in self.notes:
+            self.notes.append(note)
+
 
 def fuse_attention(
     model: ir.Model, domain: str, progress: Callable[[int, int], None], in_place: bool = True
@@ -157,9 +163,8 @@ def _apply(
     if whole:
         remove_table_crops(lab)
     reason = growing_reason(lab, rewrites) if whole else "some of its attention is not fused"
-    in_place = outcome.in_place = in_place and bool(lab.interface.pasts) and reason is None
-    if reason and lab.interface.pasts:
-        outcome.notes.append(f"The model keeps a growing cache only: {reason}.")
+    outcome.settle_cache(reason, bool(lab.interface.pasts))
+    in_place &= outcome.in_place
     if not renew_sizes(lab, step, rewrites, in_place, wide_bias) and in_place:
         outcome.notes.append(
             "A CUDA graph cannot capture the model: "

@@ -15,6 +15,7 @@ from ortops.passes._graph import (
     is_grouped_attention,
     operand,
     operands,
+    subgraphs,
     unprojected,
 )
 
@@ -116,7 +117,8 @@ def _is_index(flow: Flow, value: ir.Value) -> bool:
 def _pasts(flow: Flow, inputs: Sequence[ir.Value]) -> dict[ir.Value, int]:
     """The inputs that new tokens are appended to, each with its time axis."""
     known, pasts = set(inputs), {}
-    for node in flow.nodes:
+    inner = (node for outer in flow.nodes for g in subgraphs(outer) for node in g.all_nodes())
+    for node in (*flow.nodes, *inner):
         if node.op_type == "Concat" and len(node.inputs) >= 2:
             past = cached_input(flow, node)
             if past in known and _is_float(past) and _rank(past) >= 3:

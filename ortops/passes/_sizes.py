@@ -45,11 +45,15 @@ def growing_reason(lab: Lab, rewrites: Sequence[Rewrite]) -> str | None:
         return "it has no attention mask to tell the length by"
     if "past" in interface.static:
         return "its past has a fixed length"
+    if any(reader.graph not in (graph, None) for reader in interface.mask.consumers()):
+        return "its attention mask is used inside a branch"
     nodes = {rewrite.node for rewrite in rewrites}
     live = set(upstream(graph.outputs))
     presents = [value for rewrite in rewrites for value in rewrite.presents.values()]
     for cache in (*interface.pasts, *presents):
         for reader in cache.consumers():
+            if reader.graph not in (graph, None):
+                return "its cache is used inside a branch"
             used = reader.op_type not in SHAPE_READS and live.intersection(reader.outputs)
             if used and reader not in nodes:
                 return f"its cache is also used outside the fused nodes, by {reader.op_type}"

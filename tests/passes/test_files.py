@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from devices import open_session
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import ortops
 from ortops import OrtopsError
@@ -88,6 +89,21 @@ def test_folders_odd_names_and_external_data(external, tmp_path):
     assert sorted(os.listdir(report.destination.parent)) == ["model.onnx", "model.onnx.data"]
     assert ("fusing", 1, 1) in seen and seen[-1][0] == "writing" and seen[-1][1] == seen[-1][2]
     assert_same_logits(Decoder(layers=1).save(tmp_path / "inline.onnx"), report.destination)
+
+
+@pytest.mark.parametrize(
+    ("destination", "written"),
+    [
+        ("Qwen2.5-fused", "Qwen2.5-fused/model.onnx"),
+        ("llama.int4", "llama.int4/model.onnx"),
+        ("an.existing", "an.existing/model.onnx"),
+        ("Qwen2.5.ONNX", "Qwen2.5.ONNX"),
+    ],
+)
+def test_a_dot_does_not_make_a_folder_a_file(source, tmp_path, destination, written):
+    (tmp_path / "an.existing").mkdir()
+    assert ortops.fuse(source, tmp_path / destination).destination == tmp_path / written
+    assert operators(tmp_path / written)["GroupQueryAttention"] == 1
 
 
 def test_the_symlinks_of_a_hugging_face_cache(external, source, tmp_path):
@@ -227,6 +243,8 @@ def test_attention_in_the_branches_of_an_if(tmp_path):
 
     report = ortops.fuse(source, tmp_path / "fused.onnx", strict=True)
     assert report.fused == 4 and sum("window 4" in b.absorbed for b in report.blocks) == 1
+    assert not report.in_place and ["inside a branch" in note for note in report.notes] == [True]
+    assert ortops.fuse(report.destination, tmp_path / "twice.onnx").notes == report.notes
     sessions = [open_session(path, "cpu") for path in (source, report.destination)]
     ids, mask, positions = text()
     past = np.random.default_rng(0).standard_normal((3, 2, 9, 16), np.float32)
@@ -277,15 +295,47 @@ def test_stock_nodes_move_to_our_domain(source, tmp_path):
     stock = ortops.fuse(source, tmp_path / "stock.onnx", target="com.microsoft").destination
     report = fuse_and_compare(stock, strict=True)
     assert [node.domain for node in attention_nodes(report.destination)] == ["ortops"]
-    assert report.blocks[0].notes == ("moved from com.microsoft",)
+    assert report.blocks[0].notes == ("moved from com.microsoft",) and report.in_place
 
 
-def test_a_stock_node_with_an_attribute_that_we_lack_stays(source, tmp_path):
-    model = ir.load(
-        ortops.fuse(source, tmp_path / "stock.onnx", target="com.microsoft").destination
-    )
-    (node,) = (node for node in model.graph if node.op_type == "GroupQueryAttention")
+def test_a_stock_node_with_an_attribute_that_we_lack_stays(tmp_path):
+    model = variants.Builder().build()
+    node = next(node for node in model.graph if node.op_type == "GroupQueryAttention")
     node.attributes.add(ir.AttrInt64("novelty", 1))
     ir.save(model, tmp_path / "newer.onnx")
     report = ortops.fuse(tmp_path / "newer.onnx", tmp_path / "fused.onnx")
-    assert report.fused == 0 and "novelty" in report.blocks[0].reason
+    assert report.fused == 1 and "novelty" in report.blocks[0].reason
+    assert not report.in_place and "not fused" in report.notes[0]
+
+
+@pytest.mark.parametrize("reads_past", [False, True])
+def test_moved_nodes_work_in_place_unless_the_past_gives_a_length(tmp_path, reads_past):
+    class Lengths(variants.Builder):
+        def build(self):
+            model = super().build()
+            RemoveUnusedNodesPass()(model)
+            return model
+
+        def total_length(self):
+            return self.total if reads_past else super().total_length()
+
+    report = ortops.fuse(Lengths().save(tmp_path / "m.onnx"), tmp_path / "fused.onnx")
+    assert report.in_place != reads_past == ("by Shape" in "".join(report.notes))
+
+
+@pytest.mark.parametrize("what", ["cache", "attention mask"])
+def test_a_branch_that_reads_a_length_keeps_the_cache_growing(tmp_path, what):
+    class Branching(Decoder):
+        def feed_forward(self, x):
+            def size():
+                node = ir.node("Size", [self.presents[0] if what == "cache" else self.mask])
+                node.outputs[0].name = f"size_{id(node)}"
+                node.outputs[0].dtype = ir.DataType.INT64
+                return ir.Graph([], node.outputs, nodes=[node], name="size")
+
+            condition = self.op("Greater", self.new, 1)
+            count = self.op("If", condition, then_branch=size(), else_branch=size())
+            return self.op("Div", x, self.cast(count, self.dtype))
+
+    report = fuse_and_compare(Branching(layers=1).save(tmp_path / "m.onnx"), strict=True)
+    assert not report.in_place and f"its {what} is used inside a branch" in report.notes[0]

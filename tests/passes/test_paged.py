@@ -39,31 +39,6 @@ class Latent(Decoder):
         return self.op("Transpose", heads, perm=[0, 2, 1, 3])
 
 
-class Builder(Decoder):
-    """Stock nodes with whole rotary tables, the way onnxruntime-genai's builder writes them."""
-
-    def attention(self, x, layer, pasts):
-        angles = np.arange(40)[:, None] * np.linspace(1, 0.01, self.head_size // 2)
-        last = self.op("Sub", self.op("ReduceSum", self.mask, [1], keepdims=0), 1)
-        lengths = (self.op("Cast", n, to=6) for n in (last, self.length(self.mask, 1)))
-        qkv = self.linear(x, self.hidden, (self.heads + 2 * self.kv_heads) * self.head_size)
-        inputs = (
-            qkv,
-            None,
-            None,
-            *pasts,
-            *lengths,
-            self.real(np.cos(angles)),
-            self.real(np.sin(angles)),
-        )
-        sizes = {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "do_rotary": 1}
-        output, *presents = self.op(
-            "GroupQueryAttention", *inputs, domain="com.microsoft", outputs=3, **sizes
-        )
-        self.presents += presents
-        return output
-
-
 class LearnedPositions(Decoder):
     def tables(self, _):
         shifted = self.op("Add", self.op("CumSum", self.mask, 1), 1)
@@ -97,7 +72,9 @@ def test_steps_that_mix_prompts_and_decodes(tmp_path, name):
 
 
 def test_a_model_that_came_with_stock_nodes(tmp_path):
-    ortops.fuse(Builder(position_input=False).save(tmp_path / "m.onnx"), tmp_path / "moved.onnx")
+    ortops.fuse(
+        variants.Builder(position_input=False).save(tmp_path / "m.onnx"), tmp_path / "moved.onnx"
+    )
     page_and_compare(tmp_path / "moved.onnx")
     assert ortops.fuse(tmp_path / "m.onnx", tmp_path / "paged.onnx", paged=True).fused == 2
 

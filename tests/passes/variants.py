@@ -226,3 +226,31 @@ class CroppedTable(Decoder):
         end, tables = self.vector(self.total), (np.cos(angles), np.sin(angles))
         crops = (self.cast(self.op("Slice", self.real(t), [0], end), FLOAT) for t in tables)
         return [self.op("Unsqueeze", self.op("Gather", crop, positions), [1]) for crop in crops]
+
+
+class Builder(Decoder):
+    """Stock nodes with whole rotary tables, the way onnxruntime-genai's builder writes them."""
+
+    def attention(self, x, layer, pasts):
+        angles = np.arange(40)[:, None] * np.linspace(1, 0.01, self.head_size // 2)
+        last = self.op("Sub", self.op("ReduceSum", self.mask, [1], keepdims=0), 1)
+        lengths = (self.op("Cast", n, to=6) for n in (last, self.total_length()))
+        qkv = self.linear(x, self.hidden, (self.heads + 2 * self.kv_heads) * self.head_size)
+        inputs = (
+            qkv,
+            None,
+            None,
+            *pasts,
+            *lengths,
+            self.real(np.cos(angles)),
+            self.real(np.sin(angles)),
+        )
+        sizes = {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "do_rotary": 1}
+        output, *presents = self.op(
+            "GroupQueryAttention", *inputs, domain="com.microsoft", outputs=3, **sizes
+        )
+        self.presents += presents
+        return output
+
+    def total_length(self):
+        return self.length(self.mask, 1)
