@@ -41,7 +41,8 @@ def describe(
     query, key, value, output = operand_taps(lab, anchor)
     scores = scoring(lab, anchor, query.heads, query.head_size)
     visibility, bias = masks.resolve(scores.terms, scores.causal)
-    keys, values = _sources(lab, anchor, without_repeats(key), without_repeats(value), taken)
+    needs = [query.value, *(term.value for term in bias)]
+    keys, values = _sources(lab, anchor, without_repeats(key), without_repeats(value), taken, needs)
     caches = (keys.cache, values.cache) if keys.cache and values.cache else None
     read_only = caches is None and lab.main.sizes.past > 0
     queries, outputs = taps_upstream(lab, query), taps_downstream(lab, output)
@@ -82,8 +83,9 @@ def describe(
 
 
 def _sources(
-    lab: Lab, anchor: Anchor, key: Tap, value: Tap, taken: set[ir.Value]
+    lab: Lab, anchor: Anchor, key: Tap, value: Tap, taken: set[ir.Value], needs: Sequence[ir.Value]
 ) -> tuple[_Source, _Source]:
+    """`needs` are the node's other operands, which cannot wait for a cache that it appends to."""
     node = anchor.node
     if anchor.is_standard and (past_key := operand(node, 4)) and (past_value := operand(node, 5)):
         outputs = [output if output.name else None for output in node.outputs] + [None] * 2
@@ -97,6 +99,9 @@ def _sources(
     values = _Source(taps_upstream(lab, value, arithmetic=False))
     new_keys, new_values = (_behind_cache(lab, s.taps[-1], s is keys) for s in (keys, values))
     if not (new_keys and new_keys.cache and new_values and new_values.cache):
+        return keys, values
+    needs = [*needs, new_keys.taps[0].value, new_values.taps[0].value]
+    if any(lab.flow.between(s.taps[-1].value, need) for s in (keys, values) for need in needs):
         return keys, values
     pasts = {new_keys.cache.past, new_values.cache.past}
     alike = new_keys.taps[0].heads == new_values.taps[0].heads and new_values.scale == 1

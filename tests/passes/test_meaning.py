@@ -277,3 +277,15 @@ def test_padding_that_a_later_layer_reads_keeps_its_values(fuse):
 
 def test_a_top_left_mask_with_padding_is_never_called_causal(fuse):
     assert not any("causal mask" in block.absorbed for block in fuse(variants.TopLeft()).blocks)
+
+
+def test_a_bias_computed_from_the_cache_leaves_the_append_outside(fuse):
+    class Dynamic(Decoder):
+        def scores(self, scaled, layer):
+            per_key = self.op("ReduceMean", self.presents[-1], [1, 3])
+            bias = self.op("Transpose", per_key, perm=[0, 1, 3, 2])
+            return super().scores(self.op("Add", scaled, bias), layer)
+
+    report = fuse(Dynamic())
+    assert absorbed(report) == [PLAIN - {"rotary", "cache append"} | {"bias"}] * 2
+    assert not report.in_place
