@@ -25,29 +25,40 @@ def find_rotary(lab: Lab, tap: Tap, source: ir.Value, nodes: Sequence[ir.Node]) 
         return tap.gather(lab.main.evaluate([tap.value], {source: tap.scatter(x_bhsd, shape)})[0])
 
     x = tap.gather(lab.main.noise(source))
-    y = turn(x)
-    moved = np.flatnonzero((x != y).any(axis=(0, 1, 2)))
-    if not moved.size:
+
+    def image_of(channels: np.ndarray) -> np.ndarray:
+        basis = np.zeros_like(x)
+        basis[..., channels] = 1
+        return turn(basis)[:, :1]
+
+    def reached(channels: np.ndarray) -> np.ndarray:
+        return np.setdiff1d(np.flatnonzero(image_of(channels).any(axis=(0, 1, 2))), channels)
+
+    # Basis vectors, since a slow pair may turn too little to change a random one, or not at all.
+    if len(partners := reached(np.arange(1))) != 1:
+        return None
+    pairs, interleaved = int(partners[0]), False
+    if pairs == 1:
+        pairs = int(reached(np.arange(0, tap.head_size, 2)).max(initial=0)) // 2 + 1
+        interleaved = pairs > 1
+    first = np.arange(pairs) * (1 + interleaved)
+    second = first + (1 if interleaved else pairs)
+    if second[-1] >= tap.head_size:
+        return None
+    image = image_of(first)
+    cos, sin, expected = image[..., first], image[..., second], x.copy()
+    expected[..., first] = x[..., first] * cos - x[..., second] * sin
+    expected[..., second] = x[..., second] * cos + x[..., first] * sin
+    if not np.allclose(y := turn(x), expected, rtol=1e-5, atol=1e-5):
+        return None
+    # What the node would copy must be copied exactly: a slow turn grows with the position.
+    if not np.array_equal(y[..., 2 * pairs :], x[..., 2 * pairs :]):
         return None
     sides = [v for node in nodes for v in contents_read(node) if not lab.is_activation(v)]
-    pairs = int(moved[-1]) // 2 + 1
-    for interleaved in (False, True):
-        first = np.arange(pairs) * (1 + interleaved)
-        second = first + (1 if interleaved else pairs)
-        if second[-1] >= tap.head_size:
-            return None
-        basis = np.zeros_like(x)
-        basis[..., first] = 1
-        image = turn(basis)[:, :1]
-        cos, sin, expected = image[..., first], image[..., second], x.copy()
-        expected[..., first] = x[..., first] * cos - x[..., second] * sin
-        expected[..., second] = x[..., second] * cos + x[..., first] * sin
-        if not np.allclose(y, expected, rtol=1e-5, atol=1e-5):
-            continue
-        tables = itertools.product(_tables(lab, sides, cos[:, 0]), _tables(lab, sides, sin[:, 0]))
-        for cos_table, sin_table in tables:
-            if (cos_table.rows, cos_table.batched) == (sin_table.rows, sin_table.batched):
-                return Rotary(cos_table, sin_table, interleaved)
+    tables = itertools.product(_tables(lab, sides, cos[:, 0]), _tables(lab, sides, sin[:, 0]))
+    for cos_table, sin_table in tables:
+        if (cos_table.rows, cos_table.batched) == (sin_table.rows, sin_table.batched):
+            return Rotary(cos_table, sin_table, interleaved)
     return None
 
 
