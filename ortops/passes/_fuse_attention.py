@@ -29,6 +29,7 @@ from ortops.passes._interface import readings
 from ortops.passes._lab import Lab
 from ortops.passes._masks import MaskNamer
 from ortops.passes._recognize import describe
+from ortops.passes._sequences import slice_sequences
 from ortops.passes._sizes import bias_follows_mask, growing_reason, renew_sizes
 from ortops.passes._step import Step
 
@@ -54,6 +55,7 @@ def fuse_attention(
 ) -> Outcome:
     """Fuse what can be proven. Without `in_place`, reads of the past's length stay as they are."""
     outcome = Outcome()
+    slice_sequences(model)
     candidates = [
         (graph, parents)
         for graph, parents in scopes(model.graph)

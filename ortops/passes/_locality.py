@@ -6,6 +6,7 @@ token in either form. And a weight matrix is replaced by a cheap function of eac
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,11 +16,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.passes._graph import (
+    SHAPE_READS,
     Flow,
     Unproven,
     attribute,
     contents_read,
     operands,
+    reads,
     upstream,
 )
 from ortops.passes._interface import Interface, Sizes
@@ -46,12 +49,28 @@ class Sample:
     results: list[np.ndarray]
 
 
+class _WholeProbe(Probe):
+    """Takes a size that follows the data, such as an expert's share, for an activation."""
+
+    @functools.cached_property
+    def _counts(self) -> set[ir.Value]:
+        found: set[ir.Value] = set()
+        for node in self.tracer.steps:
+            counts = node.op_type in SHAPE_READS and super().is_activation(operands(node)[0])
+            if counts or found.intersection(reads(node)):
+                found.update(value for value in node.outputs if self.sketch(value).data is None)
+        return found
+
+    def is_activation(self, value: ir.Value) -> bool:
+        return super().is_activation(value) or value in self._counts
+
+
 def sample_dense(
     lab: Lab, packing: Packing, layers: Sequence[Layer], outputs: Sequence[ir.Value]
 ) -> Sample:
     tokens, positions, results, start = [], [], [], 0
     for sizes in _SEQUENCES:
-        probe = Probe(lab.tracer, replace(lab.interface, tokens=packing.dense_tokens), sizes)
+        probe = _WholeProbe(lab.tracer, replace(lab.interface, tokens=packing.dense_tokens), sizes)
         if probe.sizes != sizes:
             raise Unproven("its batch or its past has a fixed size")
         feed = {packing.dense_tokens: probe.noise(packing.dense_tokens)}
@@ -93,7 +112,7 @@ def require_same_packed(
     interface = Interface(
         dict(axes), {}, packing.tokens, 0, None, {}, {}, flow.sources(packing.tokens)
     )
-    probe = Probe(Tracer(flow), interface, Sizes(1, sum(counts), 0))
+    probe = _WholeProbe(Tracer(flow), interface, Sizes(1, sum(counts), 0))
     probe.feed(feed)
     attended = [watched[layer.node.outputs[0]] for layer in layers]
     outputs = [watched.get(value, value) for value in outputs]
@@ -142,7 +161,9 @@ def _run(
     def needs(node: ir.Node) -> list[ir.Value]:
         if any(value in seeds for value in node.outputs):
             return []
-        return [value for value in contents_read(node) if probe.is_activation(value)]
+        counts = node.op_type in SHAPE_READS and probe.is_activation(node.outputs[0])
+        read = operands(node) if counts else contents_read(node)
+        return [value for value in read if probe.is_activation(value)]
 
     reached = upstream(targets, needs)
     nodes = sorted(filter(None, {v.producer() for v in reached}), key=flow.order.__getitem__)

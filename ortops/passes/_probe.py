@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,6 +19,7 @@ Arrays = Mapping[ir.Value, np.ndarray]
 _MAX_ELEMENTS = 1 << 27
 _MAX_KEPT = 1 << 20
 _MAX_ID = 16  # made-up token and position ids stay within any table
+_SEARCHES = frozenset({"Compress", "NonZero", "Unique"})
 
 
 class Tracer:
@@ -125,8 +127,9 @@ class Probe:
             end = flow.order.get(node, len(flow.order))
             while self._traced < len(steps) and flow.order[steps[self._traced]] <= end:
                 self.tracer.step(steps[self._traced], self._sketches)
-                self._trust_declared(steps[self._traced])
                 self._traced += 1
+                self._trust_declared(steps[self._traced - 1])
+                self._count_found(steps[self._traced - 1])
         return self._sketches.get(value) or self.tracer.literal(value)
 
     def _trust_declared(self, node: ir.Node) -> None:
@@ -135,6 +138,17 @@ class Probe:
             if value.dtype is not None and self._sketches.get(value, UNKNOWN) == UNKNOWN:
                 shape = self.interface.declared_shape(value, self.sizes)
                 self._sketches[value] = Sketch(value.dtype, shape)
+
+    def _count_found(self, node: ir.Node) -> None:
+        """A shape that follows elements is known, unless they come from an input."""
+        if node.op_type not in _SEARCHES or self.tracer.flow.sources(value := node.outputs[0]):
+            return
+        shapes = [self.sketch(source).shape for source in operands(node)]
+        if all(shape is not None and math.prod(shape) <= _MAX_KEPT for shape in shapes):
+            with contextlib.suppress(Unproven):
+                self._sketches[value] = self._sketches[value]._replace(
+                    shape=self.steady(value).shape
+                )
 
     def shape(self, value: ir.Value) -> Shape:
         if (shape := self.sketch(value).shape) is None:
