@@ -21,6 +21,8 @@ from ortops.passes._graph import (
 
 #: An input axis: a static length, or the name of a field of `Sizes`.
 Axis = int | str
+_PACKING = RESHAPES | {"Concat", "Transpose"}
+_UNPACKING = frozenset({"Cast", "Gather", "Identity", "Split", "Squeeze", "Transpose"})
 
 
 class Sizes(NamedTuple):
@@ -116,19 +118,45 @@ def _is_index(flow: Flow, value: ir.Value) -> bool:
 
 def _pasts(flow: Flow, inputs: Sequence[ir.Value]) -> dict[ir.Value, int]:
     """The inputs that new tokens are appended to, each with its time axis."""
-    known, pasts = set(inputs), {}
+    known, pasts = {given for given in inputs if _rank(given) >= 3}, {}
     inner = (node for outer in flow.nodes for g in subgraphs(outer) for node in g.all_nodes())
     for node in (*flow.nodes, *inner):
         if node.op_type == "Concat" and len(node.inputs) >= 2:
-            past = cached_input(flow, node)
-            if past in known and _is_float(past) and _rank(past) >= 3:
+            past = uncast(cached_input(flow, node))
+            if past in known and _is_float(past):
                 pasts[past] = attribute(node, "axis") % _rank(past)
+            elif (past := _unpacked_from(past)) in known and _is_returned(flow, node.outputs[0]):
+                pasts[past] = (_free_axes(past) or [_rank(past) - 2])[-1]
         elif is_grouped_attention(node) or (node.op_type, node.domain) == ("Attention", ""):
             first = 4 if node.op_type == "Attention" else 3
-            pasts.update({v: 2 for v in node.inputs[first : first + 2] if v and v in known})
+            given = (uncast(value) for value in node.inputs[first : first + 2] if value)
+            pasts.update({value: 2 for value in given if value in known})
     # Beside a cache that grows, a past of fixed length is the state of a convolution.
     growing = {v: axis for v, axis in pasts.items() if v.shape and v.shape.is_dynamic(axis)}
     return growing or pasts
+
+
+def uncast(value: ir.Value) -> ir.Value:
+    """The value before any casts. Models converted to fp16 often keep their fp32 inputs."""
+    while (node := value.producer()) is not None and node.op_type in ("Cast", "Identity"):
+        value = operands(node)[0]
+    return value
+
+
+def _unpacked_from(value: ir.Value) -> ir.Value:
+    """The tensor that `value` is a rearranged part of, as when one input holds both K and V."""
+    while (node := value.producer()) is not None and node.op_type in _UNPACKING:
+        value = operands(node)[0]
+    return value
+
+
+def _is_returned(flow: Flow, value: ir.Value) -> bool:
+    moves = (node for node in flow.readers[value] if node.op_type in _PACKING)
+    return value.is_graph_output() or any(_is_returned(flow, node.outputs[0]) for node in moves)
+
+
+def _free_axes(value: ir.Value) -> list[int]:
+    return [axis for axis, dim in enumerate(value.shape or ()) if not isinstance(dim, int)]
 
 
 def appended(flow: Flow, concat: ir.Node) -> list[ir.Value]:
@@ -160,12 +188,13 @@ def _axes(
     unrelated: Sequence[ir.Value],
 ) -> tuple[dict[ir.Value, tuple[Axis, ...]], dict[str, int], dict[str, str], int]:
     dims = {value: list(value.shape or ()) for value in inputs}
-    dynamic = {v: [i for i, d in enumerate(dims[v]) if not isinstance(d, int)] for v in inputs}
+    dynamic = {value: _free_axes(value) for value in inputs}
     default = 1 if _rank(tokens) < 4 else 2
     token_axis = next((i for i in dynamic[tokens] if i), default)
 
     roles: dict[ir.Value, dict[int, str]] = {tokens: {0: "batch", token_axis: "new"}}
-    roles.update({past: {0: "batch", axis: "past"} for past, axis in pasts.items()})
+    for past, axis in pasts.items():
+        roles[past] = {next((i for i in dynamic[past] if i != axis), 0): "batch", axis: "past"}
     static = {} if pasts else {"past": 0}
     for value in roles:
         for axis, role in roles[value].items():

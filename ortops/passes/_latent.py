@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ortops.passes._builder import Builder
 from ortops.passes._graph import Unproven, contents_read, is_grouped_attention, upstream
-from ortops.passes._interface import Sizes, appended, cached_input
+from ortops.passes._interface import Sizes, appended, cached_input, uncast
 from ortops.passes._lab import Lab
 
 _NOT_LATENT = "its K and V are not cached as they are, nor as latents with a linear up-projection"
@@ -100,7 +100,7 @@ def _caches(lab: Lab, value: ir.Value) -> list[ir.Value]:
         if is_grouped_attention(node):
             raise Unproven(_NOT_LATENT)
         appends = node.op_type == "Concat" and len(appended(lab.flow, node)) == 2
-        if appends and cached_input(lab.flow, node) in lab.interface.pasts:
+        if appends and uncast(cached_input(lab.flow, node)) in lab.interface.pasts:
             found.append(node.outputs[0])
             return []
         return contents_read(node)

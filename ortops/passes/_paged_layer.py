@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ortops.passes._builder import Builder
 from ortops.passes._emit import GROUPED_INPUTS
 from ortops.passes._graph import OURS, Unproven, is_grouped_attention
+from ortops.passes._interface import uncast
 from ortops.passes._lab import Lab
 from ortops.passes._latent import Latent, find_latent
 from ortops.passes._paged_cache import CacheFormat
@@ -85,7 +86,7 @@ def describe_layer(lab: Lab, node: ir.Node, earlier: Mapping[ir.Node, Layer]) ->
     inputs = Layer(node).inputs
     past = inputs["past_key"]
     if "key" not in inputs or lab.main.shape(inputs["key"])[1]:
-        if past not in lab.interface.pasts:
+        if uncast(past) not in lab.interface.pasts:
             raise Unproven("its cache is computed in the graph")
         return Layer(node)
     if (source := past.producer()) is not None and is_grouped_attention(source):

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ortops.passes._anchors import Anchor, operand_taps
 from ortops.passes._block import Block, Cache, Tap
 from ortops.passes._graph import Unproven, attribute, operand, operands
-from ortops.passes._interface import appended, cached_input
+from ortops.passes._interface import appended, cached_input, uncast
 from ortops.passes._kernels import FLOATS
 from ortops.passes._lab import Lab
 from ortops.passes._masks import MaskNamer
@@ -116,7 +116,7 @@ def _behind_cache(lab: Lab, tap: Tap, arithmetic: bool) -> _Source | None:
     if node is None or node.op_type != "Concat" or len(parts := appended(lab.flow, node)) != 2:
         return None
     past, sizes = cached_input(lab.flow, node), lab.main.sizes
-    if past not in lab.interface.pasts:
+    if uncast(past) not in lab.interface.pasts:
         return None
     for reader in lab.flow.readers[tap.value]:
         if reader.op_type == "Slice" and lab.dims(reader.outputs[0]) is None:

@@ -51,6 +51,8 @@ def test_a_llama_block_becomes_one_node(fuse, opset):
         variants.TableLookup,
         variants.Backwards,
         variants.Int4,
+        variants.Sequenced,
+        variants.Searched,
     ],
 )
 def test_other_spellings_mean_the_same(fuse, kind):
@@ -289,3 +291,29 @@ def test_a_bias_computed_from_the_cache_leaves_the_append_outside(fuse):
     report = fuse(Dynamic())
     assert absorbed(report) == [PLAIN - {"rotary", "cache append"} | {"bias"}] * 2
     assert not report.in_place
+
+
+@pytest.mark.parametrize("slowest", [0, 1e-12])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_pairs_that_barely_turn_are_still_turned(tmp_path, interleaved, slowest):
+    class Slow(Decoder):
+        def tables(self, positions):
+            rates = self.real([1, 0.3, 0.1, 0.03, *[slowest] * 4])
+            angles = self.op("Mul", self.cast(self.op("Unsqueeze", positions, [2]), FLOAT), rates)
+            return [self.op(kind, angles) for kind in ("Cos", "Sin")]
+
+        def prepare(self, x):
+            return self.op("RotaryEmbedding", x, self.cos, self.sin, interleaved=int(interleaved))
+
+    source = Slow(layers=1, opset=23).save(tmp_path / "m.onnx")
+    report = ortops.fuse(source, tmp_path / "fused.onnx")
+    assert report.blocks[0].absorbed[0].endswith("rotary")
+    ids, mask, positions = text()
+    far = ids, mask, positions * 10**11
+    want, got = (grow(open_session(p, "cpu"), far) for p in (source, report.destination))
+    assert_close(got, want, mask)
+
+
+def test_a_cache_behind_casts_grows(fuse):
+    report = fuse(variants.WideInterface(dtype=ir.DataType.FLOAT16), tolerance=2e-2)
+    assert absorbed(report) == [PLAIN, PLAIN] and "by Cast" in report.notes[0]

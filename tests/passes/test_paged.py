@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from devices import open_session
 
@@ -9,7 +10,7 @@ import ortops
 from ortops._fuse import KV_CACHE_FORMATS
 from passes import variants
 from passes.decoder import END, FLOAT, INT64, Decoder
-from passes.running import assert_close, operators, packed, page_and_compare
+from passes.running import assert_close, operators, packed, page_and_compare, pasts_of
 
 IDS = np.random.default_rng(1).integers(3, 64, (2, 14))
 
@@ -62,6 +63,7 @@ DECODERS = {
     "int4": variants.Int4(),
     "large weights": Decoder(vocabulary=2048, mlp=1024, opset=14),
     "shared cache": variants.SharedCache(),
+    "experts": variants.Routed(),
 }
 
 
@@ -69,6 +71,12 @@ DECODERS = {
 def test_steps_that_mix_prompts_and_decodes(tmp_path, name):
     report = page_and_compare(DECODERS[name].save(tmp_path / "m.onnx"))
     assert report.paged and operators(report.destination)["PagedAttention"] == 2
+
+
+def test_casts_around_the_cache_are_dropped(tmp_path):
+    source = variants.WideInterface(dtype=ir.DataType.FLOAT16).save(tmp_path / "m.onnx")
+    session = open_session(page_and_compare(source, tolerance=2e-2).destination, "cpu")
+    assert {past.type for past in pasts_of(session)} == {"tensor(float16)"}
 
 
 def test_a_model_that_came_with_stock_nodes(tmp_path):

@@ -254,3 +254,48 @@ class Builder(Decoder):
 
     def total_length(self):
         return self.length(self.mask, 1)
+
+
+class Sequenced(Decoder):
+    """`split`, as torch's dynamo exporter writes it before optimizing."""
+
+    def split_heads(self, x, heads):
+        width = heads * self.head_size
+        lengths = [3, width] if heads == self.heads else width
+        wide = self.linear(x, self.hidden, 3 + width if heads == self.heads else 2 * width)
+        part = self.op("SequenceAt", self.op("SplitToSequence", wide, lengths, axis=2), 1)
+        by_head = self.op("Reshape", part, [0, 0, heads, self.head_size])
+        return self.op("Transpose", by_head, perm=[0, 2, 1, 3])
+
+
+class Searched(Decoder):
+    """Channels picked by `NonZero`, as in TorchScript's `repeat_interleave`."""
+
+    def tables(self, positions):
+        channels = self.op("Reshape", self.op("NonZero", np.ones(self.head_size, bool)), [-1])
+        return [self.op("Gather", t, channels, axis=3) for t in super().tables(positions)]
+
+
+class Routed(Decoder):
+    """One expert, which gets as many tokens as choose it."""
+
+    def feed_forward(self, x):
+        rows = self.op("Reshape", x, [-1, self.hidden])
+        chosen = self.op("Greater", self.op("Gather", rows, 0, axis=1), self.real(0))
+        places = self.op("Transpose", self.op("NonZero", chosen))
+        result = super().feed_forward(self.op("GatherND", rows, places))
+        result = self.op("Reshape", result, self.vector(self.length(places, 0), self.hidden))
+        return self.op("Reshape", self.op("ScatterND", rows, places, result), self.op("Shape", x))
+
+
+class WideInterface(Decoder):
+    """fp16 inside, with the fp32 cache that `keep_io_types` leaves."""
+
+    def input(self, name, dtype, *shape):
+        if dtype != self.dtype:
+            return super().input(name, dtype, *shape)
+        return self.cast(super().input(name, FLOAT, *shape), dtype)
+
+    def output(self, value, name, *shape):
+        super().output(wide := self.cast(value, FLOAT), name, *shape)
+        wide.dtype = FLOAT
