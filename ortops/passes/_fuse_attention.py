@@ -27,10 +27,11 @@ from ortops.passes._graph import (
 )
 from ortops.passes._interface import readings
 from ortops.passes._lab import Lab
+from ortops.passes._lookups import find_lookups
 from ortops.passes._masks import MaskNamer
 from ortops.passes._recognize import describe
 from ortops.passes._sequences import slice_sequences
-from ortops.passes._sizes import bias_follows_mask, growing_reason, renew_sizes
+from ortops.passes._sizes import follow_mask, growing_reason, renew_sizes
 from ortops.passes._step import Step
 
 _ANCHORS = ("Softmax", "Attention")
@@ -152,8 +153,11 @@ def _rewrite_all(
 def _apply(
     lab: Lab, step: Step, rewrites: Sequence[Rewrite], outcome: Outcome, in_place: bool, whole: bool
 ) -> None:
-    biases = {lab.identity(t.value): t.value for r in rewrites for t in r.block.bias}
-    wide_bias = bool(biases) and bias_follows_mask(lab, biases.values())
+    lookups = find_lookups(lab, rewrites) if whole else []
+    by_key = [term.value for rewrite in rewrites for term in rewrite.block.bias]
+    by_key += [lookup.table for lookup in lookups if not lab.flow.is_constant(lookup.table)]
+    distinct = {lab.identity(value): value for value in by_key}
+    wide = bool(distinct) and follow_mask(lab, distinct.values())
     lab.finish()
     for rewrite in rewrites:
         for old, new in ((rewrite.block.output.value, rewrite.output), *rewrite.presents.items()):
@@ -167,7 +171,7 @@ def _apply(
     reason = growing_reason(lab, rewrites) if whole else "some of its attention is not fused"
     outcome.settle_cache(reason, bool(lab.interface.pasts))
     in_place &= outcome.in_place
-    if not renew_sizes(lab, step, rewrites, in_place, wide_bias) and in_place:
+    if not renew_sizes(lab, step, rewrites, lookups, in_place, wide) and in_place:
         outcome.notes.append(
             "A CUDA graph cannot capture the model: "
             "a shape outside the fused nodes depends on the cached length."

@@ -24,6 +24,7 @@ from ortops.passes._graph import (
     upstream,
 )
 from ortops.passes._lab import Dim, Lab
+from ortops.passes._lookups import Lookup, emit_lookups
 from ortops.passes._masks import feed_padding, paddings
 from ortops.passes._probe import Probe
 from ortops.passes._step import Step, build_dims, build_size
@@ -60,8 +61,8 @@ def growing_reason(lab: Lab, rewrites: Sequence[Rewrite]) -> str | None:
     return None
 
 
-def bias_follows_mask(lab: Lab, values: Iterable[ir.Value]) -> bool:
-    """Whether biases just grow with an attention mask that is wider than the tokens so far."""
+def follow_mask(lab: Lab, values: Iterable[ir.Value]) -> bool:
+    """Whether the values just grow with an attention mask that is wider than the tokens so far."""
     mask, sizes = lab.interface.mask, lab.main.sizes
     if mask is None or not lab.interface.pasts:
         return False
@@ -82,13 +83,22 @@ def bias_follows_mask(lab: Lab, values: Iterable[ir.Value]) -> bool:
 
 
 def renew_sizes(
-    lab: Lab, step: Step, rewrites: Sequence[Rewrite], in_place: bool, wide_bias: bool
+    lab: Lab,
+    step: Step,
+    rewrites: Sequence[Rewrite],
+    lookups: Sequence[Lookup],
+    in_place: bool,
+    wide: bool,
 ) -> bool:
-    """Take stale sizes from the step instead. Returns whether the host never needs the length."""
+    """Take stale sizes from the step instead. Returns whether the host never needs the length.
+
+    `wide` says that the biases and the tables of `lookups` may follow the mask's full width.
+    """
     op, graph, mask = step.op, lab.flow.graph, lab.interface.mask
+    gathers = emit_lookups(step, lookups, in_place)
     live = set(upstream(graph.outputs))
     caches = {value for rewrite in rewrites for value in rewrite.presents.values()}
-    crop_mask = in_place and not (wide_bias and not _mask_is_read_elsewhere(lab, rewrites))
+    crop_mask = in_place and not (wide and not _mask_is_read_elsewhere(lab, rewrites, gathers))
     caches.update(lab.interface.pasts if in_place else (), [mask] if crop_mask and mask else ())
 
     stale: set[ir.Value] = set()
@@ -113,8 +123,7 @@ def renew_sizes(
         if value not in stale or value in widths or len(node.outputs) > 1:
             return reads(node)
         if start := _start_of_positions(lab, node):
-            offset = build_size(op, build_dims(op, start, size), (), ir.DataType.INT64)
-            renewed[value] = op("Add", op("Range", 0, step.new, 1), offset)
+            renewed[value] = step.positions(start[0], in_place)
         elif (dims := lab.elements(value)) and not any("other" in dim.factors for dim in dims):
             sketch = lab.main.sketch(value)
             elements = build_dims(op, dims, size)
@@ -151,11 +160,13 @@ def _start_of_positions(lab: Lab, node: ir.Node) -> tuple[Dim, ...] | None:
     return start if counts and lab.dtype(node.outputs[0]) == ir.DataType.INT64 else None
 
 
-def _mask_is_read_elsewhere(lab: Lab, rewrites: Sequence[Rewrite]) -> bool:
-    """Whether anything but a bias depends on the attention mask or on its width."""
+def _mask_is_read_elsewhere(lab: Lab, rewrites: Sequence[Rewrite], gathers: set[ir.Node]) -> bool:
+    """Whether anything but a bias or a look-up depends on the attention mask or on its width."""
     fused = {rewrite.node for rewrite in rewrites}
 
     def follow(node: ir.Node) -> list[ir.Value]:
+        if node in gathers:
+            return []
         if node in fused:
             return [v for i, v in enumerate(node.inputs) if v is not None and i in _TOKEN_INPUTS]
         dims = lab.elements(node.outputs[0]) if node in lab.flow.order else None

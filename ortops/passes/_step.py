@@ -72,6 +72,12 @@ class Step:
             return op("Reshape", op("Range", 0, op("Mul", self.batch, self.new), 1), shape)
         return op("Expand", op("Range", 0, self.new, 1), shape)
 
+    def positions(self, start: Dim, in_place: bool) -> ir.Value:
+        """The new tokens, counted from `start` without the host having to know it."""
+        op = self.op
+        (offset,) = build_dims(op, [start], functools.partial(self.size, in_place=in_place))
+        return op("Add", op("Range", 0, self.new, 1), offset)
+
     def size(self, name: str, in_place: bool) -> ir.Value:
         """A field of `Sizes` as an int64 scalar. With `in_place`, shapes do not tell the past."""
         op = self.op

@@ -113,7 +113,22 @@ def test_positions_from_the_mask_work_in_place(fuse):
             return super().tables(self.op("Slice", counts, last, [END], [1]))
 
     report = fuse(Counted(position_input=False))
+    assert report.in_place and not report.notes
+
+
+def test_what_a_wider_mask_would_change_reads_it_cropped(fuse):
+    class CountedBack(Decoder):
+        def tables(self, _):
+            gaps = self.op("CumSum", self.op("Sub", 1, self.mask), 1, reverse=1)
+            return super().tables(self.op("Slice", gaps, self.vector(self.past), [END], [1]))
+
+    report = fuse(CountedBack(position_input=False))
     assert report.in_place and "CUDA graph cannot" in report.notes[0]
+
+
+def test_a_table_sliced_from_the_past_length_is_looked_up(fuse):
+    report = fuse(variants.SlicedTable(position_input=False))
+    assert absorbed(report) == [PLAIN, PLAIN] and report.in_place and not report.notes
 
 
 def test_without_a_mask_the_cache_grows(fuse):

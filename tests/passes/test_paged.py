@@ -60,6 +60,7 @@ DECODERS = {
     "positions from the mask": LearnedPositions(position_input=False),
     "whole tables": variants.TableLookup(opset=23),
     "cropped tables": variants.CroppedTable(),
+    "sliced tables": variants.SlicedTable(position_input=False),
     "int4": variants.Int4(),
     "large weights": Decoder(vocabulary=2048, mlp=1024, opset=14),
     "shared cache": variants.SharedCache(),

@@ -299,3 +299,12 @@ class WideInterface(Decoder):
     def output(self, value, name, *shape):
         super().output(wide := self.cast(value, FLOAT), name, *shape)
         wide.dtype = FLOAT
+
+
+class SlicedTable(Decoder):
+    """`table[past:total]`, with an offset."""
+
+    def tables(self, _):
+        angles = np.tile(np.arange(64)[:, None] * np.linspace(1, 0.01, 8), 2)
+        bounds = [self.vector(self.op("Add", length, 2)) for length in (self.past, self.total)]
+        return [self.op("Slice", self.real(t), *bounds) for t in (np.cos(angles), np.sin(angles))]
