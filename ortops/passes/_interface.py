@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -19,8 +19,8 @@ from ortops.passes._graph import (
     unprojected,
 )
 
-#: An input axis: a static length, or the name of a field of `Sizes`.
-Axis = int | str
+#: An input axis: a static length, the name of a field of `Sizes`, or a multiple of such a field.
+Axis = int | str | tuple[int, str]
 _PACKING = RESHAPES | {"Concat", "Transpose"}
 _UNPACKING = frozenset({"Cast", "Gather", "Identity", "Split", "Squeeze", "Transpose"})
 
@@ -55,7 +55,17 @@ class Interface:
         return sizes._replace(**self.static)
 
     def shape(self, value: ir.Value, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(a if isinstance(a, int) else getattr(sizes, a) for a in self.axes[value])
+        return tuple(_length(axis, sizes) for axis in self.axes[value])
+
+    def with_past(self, past: ir.Value, new_shape: tuple[int, ...], sizes: Sizes) -> Interface:
+        """The reading in which `past` can take new tokens of this shape."""
+        axes = list(self.axes[past])
+        for index, (axis, length) in enumerate(zip(axes, new_shape)):
+            if axis == "batch" and length != sizes.batch:  # with the heads folded in
+                axes[index] = length // sizes.batch, "batch"
+            elif axis == "other":
+                axes[index] = length
+        return replace(self, axes=self.axes | {past: tuple(axes)})
 
     def declared_shape(self, value: ir.Value, sizes: Sizes) -> tuple[int, ...] | None:
         """The shape that the file states for an inner value, if the inputs explain its axes."""
@@ -65,6 +75,13 @@ class Interface:
         if value.shape is None or None in axes:
             return None
         return tuple(a if isinstance(a, int) else getattr(sizes, str(a)) for a in axes)
+
+
+def _length(axis: Axis, sizes: Sizes) -> int:
+    if isinstance(axis, int):
+        return axis
+    factor, name = (1, axis) if isinstance(axis, str) else axis
+    return factor * int(getattr(sizes, name))
 
 
 def readings(

@@ -11,8 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.passes._files import read_tensor
-from ortops.passes._graph import SHAPE_READS, Flow, Unproven, contents_read, subgraphs, upstream
-from ortops.passes._interface import Interface, Sizes
+from ortops.passes._graph import (
+    SHAPE_READS,
+    Flow,
+    Unproven,
+    contents_read,
+    operands,
+    subgraphs,
+    upstream,
+)
+from ortops.passes._interface import Interface, Sizes, cached_input, uncast
 from ortops.passes._probe import Probe, Tracer, literal
 
 # A chunk on a past, another, a decode step and a first prompt.
@@ -54,7 +62,7 @@ class Lab:
 
         best: Probe | None = None
         for interface in interfaces:
-            probe = Probe(self.tracer, interface, _NEAR[0])
+            probe = self._fit_pasts(interface)
             best = probe if best is None or lost(probe) < lost(best) else best
             if not lost(best):
                 break
@@ -69,6 +77,17 @@ class Lab:
         self._fits: dict[tuple[int, ...], Dim | None] = {}
         self._identities: dict[ir.Value, int] = {}
         self._numbers: dict[Hashable, int] = {}
+
+    def _fit_pasts(self, interface: Interface) -> Probe:
+        """The main probe. A past's heads and channels, if not declared, are its new tokens'."""
+        probe = Probe(self.tracer, interface, _NEAR[0])
+        for node in self.flow.nodes:
+            if node.op_type != "Concat" or probe.sketch(node.outputs[0]).shape is not None:
+                continue
+            past, new = uncast(cached_input(self.flow, node)), probe.sketch(operands(node)[-1])
+            if past in interface.pasts and new.shape is not None:
+                probe.reread(probe.interface.with_past(past, new.shape, probe.sizes), past)
+        return probe
 
     def _far_sizes(self, total: int) -> Sizes:
         new = total if self.interface.static.get("past") == 0 else total // 4 + 1

@@ -121,6 +121,17 @@ class Probe:
         """Use these graph inputs from now on, and make up the others afresh."""
         self._steady = dict(inputs)
 
+    def reread(self, interface: Interface, changed: ir.Value) -> None:
+        """Go on with a reading that differs in one input, tracing again from its first use."""
+        steps, order = self.tracer.steps, self.tracer.flow.order
+        self.interface, shape = interface, interface.shape(changed, self.sizes)
+        self._sketches[changed] = self._sketches[changed]._replace(shape=shape)
+        first = min(order.get(node, 0) for node in changed.consumers())
+        while self._traced and order[steps[self._traced - 1]] >= first:
+            self._traced -= 1
+            for value in steps[self._traced].outputs:
+                self._sketches.pop(value, None)
+
     def sketch(self, value: ir.Value) -> Sketch:
         node, steps, flow = value.producer(), self.tracer.steps, self.tracer.flow
         if value not in self._sketches and node is not None and not _is_literal(node):

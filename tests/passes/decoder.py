@@ -47,7 +47,7 @@ class Decoder:
         pasts = [self.input(f"past_key_values.{name}", self.dtype, *shape) for name in names]
 
         self.batch, self.new = self.length(ids, 0), self.length(ids, 1)
-        self.past = self.length(pasts[0], 2) if pasts else self.constant(0)
+        self.past = self.length(pasts[0], -2) if pasts else self.constant(0)
         self.total = self.op("Add", self.past, self.new)
         self.queries = self.op("Range", self.past, self.total, 1)
         self.keys = self.op("Range", 0, self.total, 1)
@@ -96,11 +96,14 @@ class Decoder:
         q, k, v = (self.split_heads(x, n) for n in (self.heads, self.kv_heads, self.kv_heads))
         q, k = self.prepare(q), self.prepare(k)
         if pasts:
-            k, v = (self.op("Concat", past, new, axis=2) for past, new in zip(pasts, (k, v)))
+            k, v = map(self.append, pasts, (k, v))
             self.presents += [k, v]
         mixed = self.attend(q, k, v, layer)
         merged = self.op("Transpose", mixed, perm=[0, 2, 1, 3])
         return self.op("Reshape", merged, self.vector(self.batch, self.new, -1))
+
+    def append(self, past, new):
+        return self.op("Concat", past, new, axis=2)
 
     def split_heads(self, x, heads):
         projected = self.linear(x, self.hidden, heads * self.head_size)

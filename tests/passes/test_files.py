@@ -339,3 +339,49 @@ def test_a_branch_that_reads_a_length_keeps_the_cache_growing(tmp_path, what):
 
     report = fuse_and_compare(Branching(layers=1).save(tmp_path / "m.onnx"), strict=True)
     assert not report.in_place and f"its {what} is used inside a branch" in report.notes[0]
+
+
+class Folded(Decoder):
+    """Pasts of (batch * heads, tokens, channels), as in early exports of Bloom."""
+
+    def input(self, name, dtype, *shape):
+        return super().input(name, dtype, *(("rows", *shape[2:]) if len(shape) == 4 else shape))
+
+    def append(self, past, new):
+        rows = self.op("Reshape", new, self.vector(-1, self.new, self.head_size))
+        shape = self.vector(self.batch, self.kv_heads, -1, self.head_size)
+        return self.op("Reshape", self.op("Concat", past, rows, axis=1), shape)
+
+
+class Undeclared(Decoder):
+    def input(self, name, dtype, *shape):
+        return super().input(name, dtype, *[None] * len(shape))
+
+
+class Picked(Decoder):
+    """Pasts that are picked out of a stack, as in early exports of GPT-2."""
+
+    def input(self, name, dtype, *shape):
+        return super().input(name, dtype, *((2, *shape) if len(shape) == 4 else shape))
+
+    def append(self, past, new):
+        return super().append(self.op("Gather", past, 1), new)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [(Folded, (6, 9, 16)), (Undeclared, (3, 2, 9, 16)), (Picked, (2, 3, 2, 9, 16))],
+)
+def test_other_forms_of_the_past(tmp_path, kind, shape):
+    source = kind().save(tmp_path / "m.onnx")
+    report = ortops.fuse(source, tmp_path / "fused.onnx", strict=True)
+    assert {"head repeat", "causal mask", "padding"} <= set(report.blocks[1].absorbed)
+    assert report.in_place == (kind is Undeclared)
+    sessions = [open_session(path, "cpu") for path in (source, report.destination)]
+    ids, mask, positions = text()
+    random = np.random.default_rng(0)
+    feed = {past.name: random.standard_normal(shape, np.float32) for past in pasts_of(sessions[0])}
+    feed.update(input_ids=ids[:, 9:], attention_mask=mask, position_ids=positions[:, 9:])
+    want, got = (session.run(None, feed) for session in sessions)
+    assert_close(got[0], want[0], mask[:, 9:])
+    assert_close(np.array(got[1:3]), np.array(want[1:3]))
