@@ -106,15 +106,19 @@ def _product_layout(
     if min(index.ndim for index in indices) < 3:
         raise Unproven("its products have no axis for the batch")
     if scorer.op_type == "Einsum":
-        of_q, of_k, (b, h, s, t) = _subscripts(scorer)
-        q, k = _arrange(q, of_q, b + h + s), _arrange(k, of_k, b + h + t)
+        of_q, of_k, (*lead, s, t) = _subscripts(scorer)
+        q, k = _arrange(q, of_q, [*lead, s]), _arrange(k, of_k, [*lead, t])
     elif not attribute(scorer, "transB"):
         k = k.swapaxes(-1, -2)
     if attribute(scorer, "transA") or attribute(mixer, "transA") or attribute(mixer, "transB"):
         raise Unproven("its products transpose their operands")
     if mixer.op_type == "Einsum":
-        (b, h, s, t), of_v, of_out = _subscripts(mixer)
-        v, out = _arrange(v, of_v, b + h + t), _arrange(out, of_out, b + h + s)
+        (*lead, s, t), of_v, of_out = _subscripts(mixer)
+        v, out = _arrange(v, of_v, [*lead, t]), _arrange(out, of_out, [*lead, s])
+    # The heads of a group may be stacked as rows, which spares repeating K and V.
+    if (new := lab.main.sizes.new) < q.shape[-2] and not q.shape[-2] % new:
+        q, out = (x.reshape(*x.shape[:-2], -1, new, x.shape[-1]) for x in (q, out))
+        k, v = k[..., None, :, :], v[..., None, :, :]
 
     def by_head(index: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
         if math.prod(lead) % lab.main.sizes.batch:
@@ -129,13 +133,16 @@ def _product_layout(
 def _subscripts(node: ir.Node) -> list[list[str]]:
     equation = attribute(node, "equation").replace(" ", "").replace("...", "_")
     terms = [list(term) for term in equation.replace("->", ",").split(",")]
-    if [len(set(term)) for term in terms] != [4, 4, 4]:
+    if len(terms) != 3 or any(len(set(term)) != len(term) or len(term) < 3 for term in terms):
         raise Unproven(f"the Einsum '{equation}' is not over batch, heads and tokens")
     return terms
 
 
-def _arrange(index: np.ndarray, subscripts: list[str], leading: str) -> np.ndarray:
+def _arrange(index: np.ndarray, subscripts: list[str], leading: list[str]) -> np.ndarray:
+    """The axes in the order of `leading`, with a length of one for any it lacks, then channels."""
     channels = [letter for letter in subscripts if letter not in leading]
-    if index.ndim != 4 or len(channels) != 1:
+    if index.ndim != len(subscripts) or len(channels) != 1 or leading[-1] not in subscripts:
         raise Unproven("an Einsum of the block is not over batch, heads and tokens")
+    subscripts = [letter for letter in leading if letter not in subscripts] + subscripts
+    index = index.reshape((1,) * (len(subscripts) - index.ndim) + index.shape)
     return index.transpose([subscripts.index(letter) for letter in (*leading, *channels)])

@@ -45,6 +45,7 @@ def describe(
     keys, values = _sources(lab, anchor, without_repeats(key), without_repeats(value), taken, needs)
     caches = (keys.cache, values.cache) if keys.cache and values.cache else None
     read_only = caches is None and lab.main.sizes.past > 0
+    borrowed = read_only and _past_of(lab, keys.taps[-1].value) in taken
     queries, outputs = taps_upstream(lab, query), taps_downstream(lab, output)
     dtype = lab.dtype(caches[0].past if caches else values.taps[-1].value)
     if dtype not in FLOATS:
@@ -63,8 +64,8 @@ def describe(
     key_taps = [tap for tap in keys.taps if tap.scale == 1 or not caches]
     value_taps = [tap for tap in values.taps if tap.scale == 1]
     blocks = []
-    for rich in (True, False) if extended and not read_only else (False,):
-        for q_taps, k_taps, v_taps in _agreeing(lab, queries, key_taps, value_taps, rich):
+    for rich in (True, False) if extended and (borrowed or not read_only) else (False,):
+        for q_taps, k_taps, v_taps in _agreeing(lab, queries, key_taps, value_taps, rich, borrowed):
             packed = _packed(lab, q_taps, k_taps, v_taps, dtype) if rich else None
             gate = _gate(lab, q_taps, outputs, dtype) if rich and not packed else None
             q, k, v = packed or (
@@ -110,6 +111,11 @@ def _sources(
     return keys, values
 
 
+def _past_of(lab: Lab, value: ir.Value) -> ir.Value | None:
+    node = value.producer()
+    return cached_input(lab.flow, node) if node and node.op_type == "Concat" else None
+
+
 def _behind_cache(lab: Lab, tap: Tap, arithmetic: bool) -> _Source | None:
     """The new tokens' taps, if `tap` is a past with them appended."""
     node, shape = tap.value.producer(), lab.main.shape(tap.value)
@@ -130,15 +136,23 @@ def _behind_cache(lab: Lab, tap: Tap, arithmetic: bool) -> _Source | None:
 
 
 def _agreeing(
-    lab: Lab, queries: Sequence[Tap], keys: Sequence[Tap], values: Sequence[Tap], rich: bool
+    lab: Lab,
+    queries: Sequence[Tap],
+    keys: Sequence[Tap],
+    values: Sequence[Tap],
+    rich: bool,
+    borrowed: bool,
 ) -> Iterator[tuple[list[Tap], list[Tap], list[Tap]]]:
-    """The taps that one node can serve: it turns Q and K alike, and K and V have equal heads."""
+    """The taps that one node can serve: it turns Q and K alike, and K and V have equal heads.
+
+    Keys `borrowed` from another layer's cache are turned already.
+    """
     q_turn, k_turn = queries[-1].rotary, keys[-1].rotary
-    shared = rich and q_turn and k_turn and same_rotary(lab, q_turn, k_turn)
+    shared = rich and q_turn and (borrowed or (k_turn and same_rotary(lab, q_turn, k_turn)))
     for turning in (True, False) if shared else (False,):
         q_taps, k_taps = (
-            [tap for tap in taps if bool(tap.rotary) == turning and (rich or not tap.norm)]
-            for taps in (queries, keys)
+            [tap for tap in taps if bool(tap.rotary) == turned and (rich or not tap.norm)]
+            for taps, turned in ((queries, turning), (keys, turning and not borrowed))
         )
         for heads in sorted({tap.heads for tap in k_taps} & {tap.heads for tap in values}):
             yield (

@@ -51,8 +51,10 @@ def scoring(lab: Lab, anchor: Anchor, heads: int, head_size: int) -> Scoring:
         raise Unproven("its probabilities are the second factor of their product")
     lab.require_regular([product, *(node.outputs[0] for node in region)])
     for probe in lab.probes:
-        if probe.shape(product)[-2:] != (probe.sizes.new, probe.sizes.total):
+        if probe.shape(product)[-1] != probe.sizes.total:
             raise Unproven("its keys are not the sequence's past and new tokens")
+        if math.prod(probe.shape(product)[:-1]) != probe.sizes.batch * heads * probe.sizes.new:
+            raise Unproven("its queries are not the step's tokens")
     rank = len(lab.main.shape(operands(softmax)[0]))
     default = -1 if flow.model.opset_imports[""] >= 13 else 1
     if attribute(softmax, "axis", default) % rank != rank - 1:
@@ -67,6 +69,8 @@ def scoring(lab: Lab, anchor: Anchor, heads: int, head_size: int) -> Scoring:
     logits, sinks = _peel(lab, operands(softmax)[0], inside, heads)
     path = flow.between(product, logits)
     terms = [term for node in path for term in _terms(lab, node, inside)]
+    if any(math.prod(term.lead) != lab.main.sizes.batch * heads for term in terms):
+        raise Unproven("a mask or bias meets its scores with several heads in one matrix")
     found = _measure(lab, product, logits, terms)
     return replace(found, scale=found.scale * attribute(anchor.scorers[0], "alpha", 1), sinks=sinks)
 

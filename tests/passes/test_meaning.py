@@ -45,6 +45,8 @@ def test_a_llama_block_becomes_one_node(fuse, opset):
     [
         variants.Einsum,
         variants.Grouped,
+        variants.GroupedEinsum,
+        variants.Stacked,
         variants.Optimized,
         variants.MaskedFill,
         variants.Standard,
@@ -250,7 +252,7 @@ def test_keys_of_another_sequence_are_left(tmp_path):
 
 def test_a_layer_that_reads_another_layers_cache(fuse):
     report = fuse(variants.SharedCache())
-    assert absorbed(report) == [PLAIN, PLAIN - {"rotary", "cache append"}] and report.in_place
+    assert absorbed(report) == [PLAIN, PLAIN - {"cache append"}] and report.in_place
 
 
 def test_a_mask_given_for_each_query_is_the_callers_bias(tmp_path):

@@ -29,6 +29,29 @@ class Grouped(Decoder):
         return self.op("Reshape", mixed, self.vector(self.batch, self.heads, self.new, 16))
 
 
+class GroupedEinsum(Decoder):
+    def attend(self, q, k, v, layer):
+        q = self.op("Reshape", q, self.vector(self.batch, self.kv_heads, -1, self.new, 16))
+        product = self.op("Einsum", q, k, equation="bkgsd,bktd->bkgst")
+        mask = self.op("Unsqueeze", self.additive_mask(layer), [1])
+        scores = self.op("Add", self.op("Mul", product, self.real(0.25)), mask)
+        mixed = self.op("Einsum", self.probabilities(scores), v, equation="bkgst,bktd->bkgsd")
+        return self.op("Reshape", mixed, self.vector(self.batch, self.heads, self.new, 16))
+
+
+class Stacked(Decoder):
+    """The heads of a group as rows of one matrix."""
+
+    def attend(self, q, k, v, layer):
+        def view(x, heads):
+            return self.op("Reshape", x, self.vector(self.batch, heads, -1, self.length(x, 3)))
+
+        keys = self.op("Transpose", k, perm=[0, 1, 3, 2])
+        product = view(self.op("MatMul", view(q, self.kv_heads), keys), self.heads)
+        weights = self.probabilities(self.scores(self.op("Mul", product, self.real(0.25)), layer))
+        return view(self.op("MatMul", view(weights, self.kv_heads), v), self.heads)
+
+
 class Optimized(Decoder):
     """As ONNX Runtime saves a graph after its own optimizations."""
 
