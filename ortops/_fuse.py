@@ -61,7 +61,7 @@ def fuse(
             InlinePass()(model)
 
         blocks, changed = adopt_nodes(model, target)
-        outcome = fuse_attention(model, target, functools.partial(advance, "fusing"), not paged)
+        outcome = fuse_attention(model, target, functools.partial(advance, "fusing"), paged)
         rewritten = any(block.fused for block in outcome.blocks)
         changed |= rewritten
         blocks += outcome.blocks

@@ -25,10 +25,10 @@ class Checker:
             full, left, holes = paddings(probe)
             real = (holes, left, full, left)[index] if lab.interface.mask else full
             feed_padding(probe, real)
-            self._real[probe] = real[:, probe.sizes.past :]
+            self._real[probe] = real
 
     def require_equal(self, rewrite: Rewrite, padding_is_read: bool) -> None:
-        """Results at padded positions may differ, unless a later block reads them."""
+        """Results at padded positions may differ, unless a later layer reads them."""
         counts_queries = operand(rewrite.node, GROUPED_INPUTS.index("query_seqlens")) is not None
         for probe in self._real:
             batch, new, past, _ = probe.sizes
@@ -54,7 +54,8 @@ class Checker:
         if any(a.shape != b.shape for a, b in zip(expected, actual)):
             raise Unproven("the fused node's results have other shapes")
 
-        promised = self._real[probe] | padding_is_read
+        real = self._real[probe]
+        promised = real[:, probe.sizes.past :] | (real.any(axis=1, keepdims=True) & padding_is_read)
         if not block.visibility.padding:  # then only rows that see nothing may differ
             bias = np.zeros((1, 1, 1, 1)) if rewrite.bias is None else actual[-1]
             promised = promised | (bias.max(axis=3).min(axis=1) > HIDDEN)
@@ -66,7 +67,7 @@ class Checker:
         for want, got in zip(expected, actual):
             error = np.abs(want - got).max(initial=0)
             if not error <= _TOLERANCE * np.abs(want).max(initial=0):
-                where = ", counting the padding that a later block reads" * padding_is_read
+                where = ", counting the padding that a later layer reads" * padding_is_read
                 raise Unproven(f"the fused node differs from it by {error:.2g}{where}")
 
     def _require_closed(self, rewrite: Rewrite, seeds: set[ir.Value]) -> None:

@@ -23,15 +23,15 @@ from ortops.passes._graph import (
     redirect,
     remove_dead_code,
     scopes,
-    unprojected,
 )
 from ortops.passes._interface import readings
 from ortops.passes._lab import Lab
 from ortops.passes._lookups import find_lookups
 from ortops.passes._masks import MaskNamer
+from ortops.passes._padding import quantizer_notes, with_padding_read
 from ortops.passes._recognize import describe
 from ortops.passes._sequences import slice_sequences
-from ortops.passes._sizes import follow_mask, growing_reason, renew_sizes
+from ortops.passes._sizes import fix_types, follow_mask, growing_reason, renew_sizes
 from ortops.passes._step import Step
 
 _ANCHORS = ("Softmax", "Attention")
@@ -52,9 +52,9 @@ class Outcome:
 
 
 def fuse_attention(
-    model: ir.Model, domain: str, progress: Callable[[int, int], None], in_place: bool = True
+    model: ir.Model, domain: str, progress: Callable[[int, int], None], paged: bool
 ) -> Outcome:
-    """Fuse what can be proven. Without `in_place`, reads of the past's length stay as they are."""
+    """Fuse what can be proven. In a `paged` model, padding and the past's capacity are no issue."""
     outcome = Outcome()
     slice_sequences(model)
     candidates = [
@@ -73,9 +73,10 @@ def fuse_attention(
             outcome.blocks += [_left(anchor, reason) for anchor in anchors]
             continue
         step = Step(Builder(model), lab.interface)
-        rewrites = _rewrite_all(lab, step, anchors, domain, outcome, progress)
+        exposed = set() if paged else with_padding_read(lab, anchors)
+        rewrites = _rewrite_all(lab, step, anchors, exposed, domain, outcome, progress)
         if rewrites:
-            _apply(lab, step, rewrites, outcome, in_place, whole=len(rewrites) == len(anchors))
+            _apply(lab, step, rewrites, outcome, not paged, whole=len(rewrites) == len(anchors))
         # Even with nothing to keep: the nodes that were tried have to let go of their inputs.
         step.op.commit(graph)
         remove_dead_code(model.graph)
@@ -103,17 +104,11 @@ def _left(anchor: Anchor, error: Exception) -> BlockReport:
     return BlockReport(_name(anchor), fused=False, reason=reason)
 
 
-def _sees_padding(lab: Lab, anchor: Anchor) -> bool:
-    """Whether the block attends to the model's tokens with no regard to its attention mask."""
-    mask, tokens = lab.interface.mask, lab.interface.tokens
-    own = lab.flow.sources(anchor.value) & lab.flow.sources(tokens)
-    return bool(mask and own and mask not in unprojected(anchor.modified))
-
-
 def _rewrite_all(
     lab: Lab,
     step: Step,
     anchors: Sequence[Anchor],
+    exposed: set[Anchor],
     domain: str,
     outcome: Outcome,
     progress: Callable[[int, int], None],
@@ -134,11 +129,10 @@ def _rewrite_all(
                 failure = reason
         raise failure
 
-    last_reader = max((i for i, a in enumerate(anchors) if _sees_padding(lab, a)), default=0)
     for done, anchor in enumerate(anchors):
         progress(done, len(anchors))
         try:
-            rewrites.append(rewrite(anchor, padding_is_read=done < last_reader))
+            rewrites.append(rewrite(anchor, padding_is_read=anchor in exposed))
         except (Unproven, ValueError, IndexError) as reason:  # NumPy's, on shapes that do not fit
             outcome.blocks.append(_left(anchor, reason))
             continue
@@ -153,12 +147,14 @@ def _rewrite_all(
 def _apply(
     lab: Lab, step: Step, rewrites: Sequence[Rewrite], outcome: Outcome, in_place: bool, whole: bool
 ) -> None:
+    outcome.notes += [note for note in quantizer_notes(lab) if note not in outcome.notes]
     lookups = find_lookups(lab, rewrites) if whole else []
     by_key = [term.value for rewrite in rewrites for term in rewrite.block.bias]
     by_key += [lookup.table for lookup in lookups if not lab.flow.is_constant(lookup.table)]
     distinct = {lab.identity(value): value for value in by_key}
     wide = bool(distinct) and follow_mask(lab, distinct.values())
     lab.finish()
+    fix_types(lab, step)
     for rewrite in rewrites:
         for old, new in ((rewrite.block.output.value, rewrite.output), *rewrite.presents.items()):
             redirect(old, new)

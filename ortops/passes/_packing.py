@@ -136,7 +136,7 @@ class Packing:
             return None if dims is None else any("new" in dim.factors for dim in dims)
 
         inputs = (value for value in contents_read(node) if self.lab.flow.sources(value))
-        if per_token(node.outputs[0]) is False and any(map(per_token, inputs)):
+        if False in map(per_token, node.outputs) and any(map(per_token, inputs)):
             raise Unproven(mixing_reason(node))
 
     def _roles(self, used: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value | None]:

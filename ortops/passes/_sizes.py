@@ -23,6 +23,7 @@ from ortops.passes._graph import (
     redirect,
     upstream,
 )
+from ortops.passes._kernels import FLOATS
 from ortops.passes._lab import Dim, Lab
 from ortops.passes._lookups import Lookup, emit_lookups
 from ortops.passes._masks import feed_padding, paddings
@@ -80,6 +81,14 @@ def follow_mask(lab: Lab, values: Iterable[ir.Value]) -> bool:
         )
     except Unproven:
         return False
+
+
+def fix_types(lab: Lab, step: Step) -> None:
+    """Like a read of its shape, a `CastLike` would keep a replaced tensor alive."""
+    for node in lab.flow.graph:
+        like = operands(node)[1] if node.op_type == "CastLike" else None
+        if like and lab.is_activation(like) and lab.dtype(like) in FLOATS:
+            node.replace_input_with(1, step.op.constant(0, lab.dtype(like)))
 
 
 def renew_sizes(

@@ -291,7 +291,42 @@ def test_padding_that_a_later_layer_reads_keeps_its_values(fuse):
 
     report = fuse(Forgetful())
     assert [block.fused for block in report.blocks] == [False, True]
-    assert "padding that a later block reads" in report.blocks[0].reason
+    assert "padding that a later layer reads" in report.blocks[0].reason
+
+
+@pytest.mark.parametrize("kind", [variants.Convolved, variants.Accumulated, variants.Centred])
+def test_padding_that_is_mixed_into_real_tokens_keeps_its_values(fuse, kind):
+    class Zeroed(kind):
+        def feed_forward(self, x):
+            real = self.cast(self.op("Unsqueeze", self.mask, [2]), FLOAT)
+            return super().feed_forward(self.op("Mul", x, real))
+
+    report = fuse(kind(layers=1, cache=False))
+    assert "padding that a later layer reads" in report.blocks[0].reason
+    assert fuse(Zeroed(layers=1, cache=False)).fused == 1
+    assert fuse(kind(layers=1, cache=False, causal=False)).fused == 1
+
+
+def test_a_scale_shared_with_the_padding_is_reported(tmp_path):
+    report = ortops.fuse(variants.Quantized().save(tmp_path / "m.onnx"), tmp_path / "fused.onnx")
+    assert report.fused == 2 and "may round differently" in report.notes[0]
+
+
+def test_types_taken_from_replaced_tensors(fuse):
+    class Like(Decoder):
+        def attend(self, q, k, v, layer):
+            slopes = self.op("CastLike", np.arange(4.0).reshape(4, 1, 1) / 8, k)
+            self.bias = self.op("Mul", self.op("CastLike", self.keys, v), slopes)
+            return super().attend(q, k, v, layer)
+
+        def scores(self, scaled, layer):
+            return super().scores(
+                self.op("Add", scaled, self.op("CastLike", self.bias, scaled)), layer
+            )
+
+    report = fuse(Like())
+    assert absorbed(report) == [PLAIN | {"bias"}] * 2 and report.in_place
+    assert "Transpose" not in operators(report.destination)
 
 
 def test_a_top_left_mask_with_padding_is_never_called_causal(fuse):

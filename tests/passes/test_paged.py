@@ -149,19 +149,6 @@ def test_latents_are_cached_and_never_expanded(tmp_path):
     ]
 
 
-class Convolved(Decoder):
-    def feed_forward(self, x):
-        weights = self.real(self.random.standard_normal((self.hidden, 1, 3)))
-        channels = self.op("Transpose", x, perm=[0, 2, 1])
-        mixed = self.op("Conv", channels, weights, group=self.hidden, pads=[2, 0])
-        return self.op("Transpose", mixed, perm=[0, 2, 1])
-
-
-class Accumulated(Decoder):
-    def feed_forward(self, x):
-        return self.op("CumSum", x, 1)
-
-
 class Stateful(Decoder):
     def feed_forward(self, x):
         state = self.input(f"state_{len(self.presents)}", FLOAT, "batch", 1, self.hidden)
@@ -201,8 +188,9 @@ class CurvedLatent(Latent):
     ("decoder", "cause"),
     [
         (variants.Alibi(), "needs a bias"),
-        (Convolved(), "mixes tokens"),
-        (Accumulated(), "mixes tokens"),
+        (variants.Convolved(), "mixes tokens"),
+        (variants.Accumulated(), "mixes tokens"),
+        (variants.Quantized(), "DynamicQuantizeLinear .* mixes tokens"),
         (Stateful(), "carries state"),
         (LongRope(), "ReduceMax .* mixes tokens"),
         (LengthScaled(), "whole length"),

@@ -331,3 +331,26 @@ class SlicedTable(Decoder):
         angles = np.tile(np.arange(64)[:, None] * np.linspace(1, 0.01, 8), 2)
         bounds = [self.vector(self.op("Add", length, 2)) for length in (self.past, self.total)]
         return [self.op("Slice", self.real(t), *bounds) for t in (np.cos(angles), np.sin(angles))]
+
+
+class Convolved(Decoder):
+    def feed_forward(self, x):
+        weights = self.real(self.random.standard_normal((self.hidden, 1, 3)))
+        channels = self.op("Transpose", x, perm=[0, 2, 1])
+        mixed = self.op("Conv", channels, weights, group=self.hidden, pads=[2, 0])
+        return self.op("Transpose", mixed, perm=[0, 2, 1])
+
+
+class Accumulated(Decoder):
+    def feed_forward(self, x):
+        return self.op("CumSum", x, 1)
+
+
+class Centred(Decoder):
+    def feed_forward(self, x):
+        return self.op("Sub", x, self.op("ReduceMean", x, [1]))
+
+
+class Quantized(Decoder):
+    def feed_forward(self, x):
+        return self.op("DequantizeLinear", *self.op("DynamicQuantizeLinear", x, outputs=3))
