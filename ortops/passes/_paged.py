@@ -22,9 +22,16 @@ from ortops.passes._graph import (
 from ortops.passes._interface import readings
 from ortops.passes._lab import Dim, Lab
 from ortops.passes._locality import require_same_packed, sample_dense
+from ortops.passes._masks import MaskNamer
 from ortops.passes._packing import Packing
 from ortops.passes._paged_cache import CacheFormat
-from ortops.passes._paged_layer import Layer, describe_layer, emit_layer, require_pageable
+from ortops.passes._paged_layer import (
+    Layer,
+    describe_layer,
+    emit_layer,
+    require_no_bias,
+    require_pageable,
+)
 from ortops.passes._step import INT32
 
 _TOKEN_AXES = (Dim(1, ("batch",), 0), Dim(1, ("new",), 0))
@@ -101,8 +108,10 @@ def _describe(model: ir.Model) -> tuple[Lab, list[Layer]]:
     interfaces = readings(flow, first["query"], value, [first["seqlens_k"]])
     lab = Lab(flow, interfaces, [node.outputs[0] for node in nodes])
     layers: dict[ir.Node, Layer] = {}
+    masks = MaskNamer(lab)
     for node in nodes:
         lab.require_shape(node.outputs[0])
+        require_no_bias(masks, node)
         layers[node] = describe_layer(lab, node, layers)
     return lab, list(layers.values())
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortops.passes._block import Term
 from ortops.passes._builder import Builder
 from ortops.passes._emit import GROUPED_INPUTS
-from ortops.passes._graph import OURS, Unproven, is_grouped_attention
+from ortops.passes._graph import OURS, Unproven, attribute, is_grouped_attention
 from ortops.passes._interface import uncast
 from ortops.passes._lab import Lab
 from ortops.passes._latent import Latent, find_latent
+from ortops.passes._masks import MaskNamer
 from ortops.passes._paged_cache import CacheFormat
 
 _PAGED_INPUTS = (
@@ -24,6 +26,7 @@ _PAGED_INPUTS = (
     *("attention_metadata", "position_ids", "bidirectional_spans", "kv_seqlens"),
     *("k_group_params", "v_group_params", "q_scale", "out_scale", "rope_cache"),
 )
+_BIASED = "its attention needs a bias (such as ALiBi), and PagedAttention has none"
 _CACHE_OUTPUTS = {
     "key_cache": 1,
     "value_cache": 2,
@@ -72,14 +75,24 @@ class Layer:
 
 def require_pageable(node: ir.Node) -> None:
     inputs, attributes = Layer(node).inputs, node.attributes
-    if "attention_bias" in inputs:
-        raise Unproven("its attention needs a bias (such as ALiBi), and PagedAttention has none")
-    if not attributes.get_int("causal", 1) or any(node.inputs[len(GROUPED_INPUTS) :]):
+    causal = attributes.get_int("causal", 1) and not any(node.inputs[len(GROUPED_INPUTS) :])
+    if not causal and "attention_bias" in inputs:  # a mask without a name, causal or not
+        raise Unproven(_BIASED)
+    if not causal:
         raise Unproven("its attention is not causal, so it cannot be decoded from a cache")
     if attributes.get_int("qk_output", 0):
         raise Unproven("it outputs attention scores, which PagedAttention does not")
     if "past_key" not in inputs:
         raise Unproven("it has no KV cache; export it with one")
+
+
+def require_no_bias(masks: MaskNamer, node: ir.Node) -> None:
+    """A bias may hide padding, as stock nodes need it to, since packed tokens have none."""
+    if (bias := Layer(node).inputs.get("attention_bias")) is not None:
+        lead = masks.lab.main.sizes.batch, node.attributes["num_heads"].as_int()
+        seen, rest = masks.resolve([Term(bias, lead)], causal=True)
+        if rest or seen.window not in (None, attribute(node, "local_window_size")):
+            raise Unproven(_BIASED)
 
 
 def describe_layer(lab: Lab, node: ir.Node, earlier: Mapping[ir.Node, Layer]) -> Layer:

@@ -88,6 +88,16 @@ def test_a_model_that_came_with_stock_nodes(tmp_path):
     assert ortops.fuse(tmp_path / "m.onnx", tmp_path / "paged.onnx", paged=True).fused == 2
 
 
+def test_a_bias_that_only_hides_padding_is_dropped(tmp_path):
+    def stock(decoder):
+        source = decoder.save(tmp_path / "m.onnx")
+        return ortops.fuse(source, tmp_path / "stock.onnx", target="com.microsoft").destination
+
+    page_and_compare(stock(Decoder(windows=(4,))))
+    with pytest.raises(ortops.OrtopsError, match="needs a bias"):
+        page_and_compare(stock(variants.Alibi()))
+
+
 def convert(decoder, tmp_path, **options):
     source = decoder.save(tmp_path / "m.onnx")
     report = ortops.fuse(source, tmp_path / "paged.onnx", paged=True, **options)
@@ -188,6 +198,7 @@ class CurvedLatent(Latent):
     ("decoder", "cause"),
     [
         (variants.Alibi(), "needs a bias"),
+        (variants.Chunked(), "needs a bias"),
         (variants.Convolved(), "mixes tokens"),
         (variants.Accumulated(), "mixes tokens"),
         (variants.Quantized(), "DynamicQuantizeLinear .* mixes tokens"),
