@@ -86,10 +86,13 @@ class Emitter:
         else:
             inputs = {"query": self._by_token(q)}
         if block.read_only:  # the operator's shared-KV form: all in the past, and nothing new
-            zero = ir.Tensor(np.zeros(1, block.dtype.numpy()), block.dtype)
+            # ConstantOfShape has bf16 only from opset 20.
+            wide = block.dtype == ir.DataType.BFLOAT16
+            zero = ir.tensor(np.zeros(1, np.float32 if wide else block.dtype.numpy()))
             for name, tap in (("key", k), ("value", v)):
                 shape = self.op.vector(self.step.batch, 0, tap.heads * tap.head_size)
-                inputs[name] = self.op("ConstantOfShape", shape, value=zero)
+                empty = self.op("ConstantOfShape", shape, value=zero)
+                inputs[name] = self.op.cast(empty, block.dtype) if wide else empty
                 inputs[f"past_{name}"] = self._arrange(tap, "bhsd", -1)
         elif not block.packed:
             inputs.update(key=self._by_token(k), value=self._by_token(v))

@@ -4,6 +4,8 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+import pytest
 from devices import Buffer, open_session
 
 import ortops
@@ -159,3 +161,35 @@ def page_and_compare(source, tolerance=1e-4, **options):
     want = grow(open_session(source, "cpu"), inputs)
     assert_close(np.array(packed(open_session(destination, "cpu"), ids)), want, None, tolerance)
     return report
+
+
+def widened(path):
+    """A copy of a bf16 model in fp32, which ONNX Runtime's CPU provider can run."""
+    model, narrow = ir.load(path), ir.DataType.BFLOAT16
+
+    def widen(tensor):
+        return ir.tensor(tensor.numpy().astype(np.float32)) if tensor.dtype == narrow else tensor
+
+    graph = model.graph
+    for value in (
+        *graph.inputs,
+        *graph.initializers.values(),
+        *(v for n in graph for v in n.outputs),
+    ):
+        if value.dtype == narrow:
+            value.dtype = ir.DataType.FLOAT
+        if value.const_value is not None:
+            value.const_value = widen(value.const_value)
+    for node in graph:
+        if node.attributes.get_int("to") == narrow:
+            node.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
+        if (tensor := node.attributes.get_tensor("value")) is not None:
+            node.attributes.add(ir.AttrTensor("value", widen(tensor)))
+    ir.save(model, copy := path.with_name(f"wide-{path.name}"))
+    return copy
+
+
+def assert_well_typed(path):
+    """ONNX Runtime checks a graph's types before it finds that the CPU lacks a bf16 kernel."""
+    with pytest.raises(Exception, match="Could not find an implementation"):
+        open_session(path, "cpu")

@@ -11,11 +11,13 @@ from passes import variants
 from passes.decoder import BOOL, END, FLOAT, Decoder
 from passes.running import (
     assert_close,
+    assert_well_typed,
     attention_nodes,
     fuse_and_compare,
     grow,
     operators,
     text,
+    widened,
 )
 
 PLAIN = {"rotary", "cache append", "head repeat", "scale", "causal mask", "padding"}
@@ -79,6 +81,15 @@ def test_bf16_is_checked_in_fp32_and_written_in_bf16(tmp_path):
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
     node = attention_nodes(report.destination)[0]
     assert {types[node.input[i]] for i in (0, 1, 2, 7, 8, 14, 15)} == {onnx.TensorProto.BFLOAT16}
+
+
+@pytest.mark.parametrize("kind", [variants.ShiftedNorm, variants.SharedCache])
+def test_bf16_is_well_typed_and_right_once_widened(tmp_path, kind):
+    source = kind(dtype=ir.DataType.BFLOAT16).save(tmp_path / "m.onnx")
+    fused = ortops.fuse(source, tmp_path / "fused.onnx", strict=True).destination
+    assert_well_typed(fused)
+    want, got = (grow(open_session(widened(path), "cpu"), text()) for path in (source, fused))
+    assert_close(got, want, text()[1])
 
 
 @pytest.mark.parametrize("windows", [(8, 9), (None, 1), (4096, 4097), (131072, None)])
