@@ -41,6 +41,9 @@ def describe(
     query, key, value, output = operand_taps(lab, anchor)
     scores = scoring(lab, anchor, query.heads, query.head_size)
     visibility, bias = masks.resolve(scores.terms, scores.causal)
+    all_terms = (*scores.terms, *scores.zeroed)
+    if scores.zeroed and masks.resolve(all_terms, scores.causal) != (visibility, bias):
+        raise Unproven("it clears probabilities that its mask does not hide")
     needs = [query.value, *(term.value for term in bias)]
     keys, values = _sources(lab, anchor, without_repeats(key), without_repeats(value), taken, needs)
     caches = (keys.cache, values.cache) if keys.cache and values.cache else None

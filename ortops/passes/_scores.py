@@ -39,6 +39,7 @@ class Scoring:
     terms: tuple[Term, ...]
     sinks: np.ndarray | None = None
     causal: bool = False  # by an attribute, whatever the terms say
+    zeroed: tuple[Term, ...] = ()  # conditions that clear probabilities, after the softmax
 
 
 def scoring(lab: Lab, anchor: Anchor, heads: int, head_size: int) -> Scoring:
@@ -63,16 +64,16 @@ def scoring(lab: Lab, anchor: Anchor, heads: int, head_size: int) -> Scoring:
 
     before = flow.between(product, operands(softmax)[0])
     inside = {product, *(value for node in region for value in node.outputs)}
-    for node in region:
-        if node is not softmax and node not in before:
-            _require_cleanup(lab, node, inside)
+    after = (node for node in region if node is not softmax and node not in before)
+    zeroed = tuple(term for node in after for term in _cleanup(lab, node, inside))
     logits, sinks = _peel(lab, operands(softmax)[0], inside, heads)
     path = flow.between(product, logits)
     terms = [term for node in path for term in _terms(lab, node, inside)]
-    if any(math.prod(term.lead) != lab.main.sizes.batch * heads for term in terms):
+    if any(math.prod(term.lead) != lab.main.sizes.batch * heads for term in (*terms, *zeroed)):
         raise Unproven("a mask or bias meets its scores with several heads in one matrix")
     found = _measure(lab, product, logits, terms)
-    return replace(found, scale=found.scale * attribute(anchor.scorers[0], "alpha", 1), sinks=sinks)
+    scale = found.scale * attribute(anchor.scorers[0], "alpha", 1)
+    return replace(found, scale=scale, sinks=sinks, zeroed=zeroed)
 
 
 def _standard_scoring(lab: Lab, node: ir.Node, heads: int, head_size: int) -> Scoring:
@@ -104,13 +105,30 @@ def _require_private(lab: Lab, anchor: Anchor, region: Sequence[ir.Node]) -> Non
                 raise Unproven(f"something else also reads its {what}")
 
 
-def _require_cleanup(lab: Lab, node: ir.Node, inside: set[ir.Value]) -> None:
+def _cleanup(lab: Lab, node: ir.Node, inside: set[ir.Value]) -> list[Term]:
+    """The masks by which a node after the softmax clears probabilities. It may do little else."""
     outside = [value for value in contents_read(node) if value not in inside]
+    lead = lab.main.shape(node.outputs[0])[:-2]
+    masks = node.op_type == "Where" and len(outside) == 2 and outside[0] is node.inputs[0]
+    if masks and lab.scalar(outside[1]) == 0:
+        return [Term(outside[0], lead, hides_when=outside[1] is node.inputs[1])]
+    if node.op_type == "Mul" and outside and (condition := _as_condition(lab, outside[0])):
+        return [Term(condition, lead, hides_when=False)]
     constants = [value for value in outside if lab.dtype(value) != ir.DataType.INT64]
     training = operand(node, 2) if node.op_type == "Dropout" else None
     harmless = node.op_type in _CLEANUPS and all(map(lab.is_fixed, constants))
     if not harmless or (training is not None and lab.scalar(training) != 0):
         raise Unproven(f"a {node.op_type} changes its probabilities")
+    return []
+
+
+def _as_condition(lab: Lab, value: ir.Value) -> ir.Value | None:
+    """The booleans that `value` is a cast of."""
+    while lab.dtype(value) != ir.DataType.BOOL:
+        if (node := value.producer()) is None or node.op_type not in ("Cast", "CastLike"):
+            return None
+        value = operands(node)[0]
+    return value
 
 
 def _peel(

@@ -51,6 +51,7 @@ def test_a_llama_block_becomes_one_node(fuse, opset):
         variants.Stacked,
         variants.Optimized,
         variants.MaskedFill,
+        variants.MaskedTwice,
         variants.Standard,
         variants.TableLookup,
         variants.Backwards,
@@ -202,6 +203,7 @@ def test_heads_repeated_in_another_order_are_read_as_they_are(fuse):
         (variants.ProbabilitiesRead, "also reads its probabilities"),
         (variants.CappedAfterMask, "before its softcap"),
         (variants.Clipped, "Clip on its scores"),
+        (variants.ClearedAfterwards, "clears probabilities that its mask does not hide"),
         (variants.Thresholded, "Less changes its probabilities"),
     ],
 )

@@ -354,3 +354,21 @@ class Centred(Decoder):
 class Quantized(Decoder):
     def feed_forward(self, x):
         return self.op("DequantizeLinear", *self.op("DynamicQuantizeLinear", x, outputs=3))
+
+
+class MaskedTwice(Decoder):
+    """The mask is applied to the probabilities too, in two spellings."""
+
+    def probabilities(self, scores):
+        weights = self.op("Where", self.visible(0), super().probabilities(scores), self.real(0))
+        return self.op("Mul", weights, self.cast(self.visible(0), FLOAT))
+
+
+class ClearedAfterwards(Decoder):
+    """A window on the probabilities alone, too long for any small step to show."""
+
+    def probabilities(self, scores):
+        weights = super().probabilities(scores)
+        distance = self.op("Sub", self.op("Unsqueeze", self.queries, [1]), self.keys)
+        cleared = self.op("Where", self.op("Greater", distance, 500), self.real(0), weights)
+        return cleared if len(self.presents) == 4 else weights
