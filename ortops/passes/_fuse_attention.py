@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -36,6 +36,7 @@ from ortops.passes._step import Step
 
 _ANCHORS = ("Softmax", "Attention")
 _OLDEST_OPSET = 11
+_MAX_PATCHES = 1024  # a block of a fixed size can only be checked at that size
 
 
 @dataclass
@@ -92,7 +93,24 @@ def _open_lab(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node])
         raise Unproven(f"opset {opset} is too old; export with opset 14 or newer")
     first = anchors[0]
     interfaces = readings(flow, operands(first.scorers[0])[0], first.value, first.modified)
-    return Lab(flow, interfaces, [anchor.mixers[0].outputs[0] for anchor in anchors])
+    landmarks = [anchor.mixers[0].outputs[0] for anchor in anchors]
+    lab = Lab(flow, interfaces, landmarks)
+    if (count := _patch_count(lab, first)) is None:
+        return lab
+    static = lab.interface.static | {"new": count}
+    return Lab(flow, [replace(lab.interface, static=static)], landmarks)
+
+
+def _patch_count(lab: Lab, anchor: Anchor) -> int | None:
+    """How many tokens an encoder cuts from an input of a fixed size, such as an image."""
+    interface = lab.interface
+    if "new" not in interface.static or interface.pasts or interface.mask:
+        return None
+    keys, axis = (anchor.value, -2) if anchor.is_standard else (anchor.scorers[0].outputs[0], -1)
+    dims = lab.dims(keys)
+    if not dims or dims[axis].factors or not 0 < (count := dims[axis].offset) <= _MAX_PATCHES:
+        return None
+    return count
 
 
 def _name(anchor: Anchor) -> str:

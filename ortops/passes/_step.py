@@ -23,7 +23,10 @@ class Step:
     def __init__(self, op: Builder, interface: Interface) -> None:
         self.op, self.interface = op, interface
         self.batch = op.length(interface.tokens, 0)
-        self.new = op.length(interface.tokens, interface.token_axis)
+        fixed = interface.static.get("new")
+        self.new = (
+            op.constant(fixed) if fixed else op.length(interface.tokens, interface.token_axis)
+        )
         #: The length of the past tensors: their capacity, when the cache is updated in place.
         self.rows = op.constant(0)
         if interface.pasts:

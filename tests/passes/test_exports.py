@@ -116,3 +116,17 @@ def test_an_export_gives_pytorchs_logits(tmp_path, family, attention, export, fe
             page_and_compare(source)
     else:
         page_and_compare(source)
+
+
+def test_an_image_encoder(tmp_path):
+    torch.manual_seed(0)
+    sizes = {**SIZES, "intermediate_size": 32, "initializer_range": 0.15}
+    config = transformers.AutoConfig.for_model("vit", **sizes, image_size=12, patch_size=4)
+    model, images = transformers.AutoModel.from_config(config).eval(), torch.randn(3, 3, 12, 12)
+    names = {"input_names": ["images"], "dynamic_axes": {"images": {0: "batch"}}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(model, (images[:2],), tmp_path / "m.onnx", dynamo=False, **names)
+    fused = ortops.fuse(tmp_path / "m.onnx", tmp_path / "fused.onnx", strict=True).destination
+    got = open_session(fused, "cpu").run(None, {"images": images.numpy()})[0]
+    assert_close(got, model(images).last_hidden_state.detach().numpy())
