@@ -46,14 +46,14 @@ struct Cache {
 
   // The part of the scale that no token changes.
   ORTOPS_SHARED float fixed_scale(int head, int channel) const {
-    if (scaling == Scaling::kPerTensor) return scale[0];
-    return scaling == Scaling::kPerChannel ? scale[head * width + channel] : 1.f;
+    return scale ? scale[scaling == Scaling::kPerChannel ? head * width + channel : 0] : 1.f;
   }
 
   ORTOPS_SHARED Affine affine(int64_t slot, int head, int channel) const {
     if (scaling != Scaling::kPerGroup) return {fixed_scale(head, channel), 0.f};
     const int64_t index = group_index(slot, head, channel / group_size);
-    return {load(group_format, group_params, index), load(group_format, group_params, index + 1)};
+    return {load_float(group_format, group_params, index),
+            load_float(group_format, group_params, index + 1)};
   }
 
   ORTOPS_SHARED float read(int64_t slot, int head, int channel) const {
@@ -63,12 +63,18 @@ struct Cache {
     return code * map.scale + map.offset;
   }
 
+  ORTOPS_SHARED void write_group(int64_t slot, int head, int group, Affine map) const {
+    const int64_t index = group_index(slot, head, group);
+    store_float(group_format, group_params, index, map.scale);
+    store_float(group_format, group_params, index + 1, map.offset);
+  }
+
   // The parameters of a group whose values span [low, high], rounded as they will be stored.
   ORTOPS_SHARED Affine fit_group(float low, float high) const {
     const bool shifted = is_unsigned(format);
     const float span = shifted ? high - low : fmaxf(fabsf(low), fabsf(high));
-    return {round_to(group_format, span / largest_of(format)),
-            shifted ? round_to(group_format, low) : 0.f};
+    return {round_float(group_format, span / largest_of(format)),
+            shifted ? round_float(group_format, low) : 0.f};
   }
 };
 

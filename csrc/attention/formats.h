@@ -8,9 +8,17 @@
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #define ORTOPS_SHARED __host__ __device__ __forceinline__
 #else
 #define ORTOPS_SHARED inline
+#endif
+
+// For loops that are short or rare. Code that a kernel runs once costs by its size.
+#ifdef __CUDA_ARCH__
+#define ORTOPS_ROLLED _Pragma("unroll 1")
+#else
+#define ORTOPS_ROLLED
 #endif
 
 namespace ortops {
@@ -45,6 +53,11 @@ ORTOPS_SHARED constexpr T greater(T a, T b) {
 template <class T>
 ORTOPS_SHARED constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
+}
+
+template <class T>
+ORTOPS_SHARED constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
 }
 
 template <class To, class From>
@@ -185,7 +198,12 @@ ORTOPS_SHARED uint32_t encode(Format format, float value) {
     case Format::kBFloat16:
       return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     case Format::kFloat8E4M3:
+
+#ifdef __CUDA_ARCH__
+      return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+#else
       return value != value ? 0x7f : SmallFloat<4, 3>::encode(value, largest_of(format));
+#endif
     case Format::kFloat8E5M2:
       return value != value ? 0x7f : SmallFloat<5, 2>::encode(value, largest_of(format));
     case Format::kFloat4E2M1:
@@ -217,6 +235,28 @@ ORTOPS_SHARED uint32_t load_code(Format format, const void* array, int64_t index
 
 ORTOPS_SHARED float load(Format format, const void* array, int64_t index) {
   return decode(format, load_code(format, array, index));
+}
+
+// `load` and `store` for float32, float16 and bfloat16 alone, in far less code.
+ORTOPS_SHARED float load_float(Format format, const void* array, int64_t index) {
+  if (format == Format::kFloat32) return static_cast<const float*>(array)[index];
+  const uint32_t code = static_cast<const uint16_t*>(array)[index];
+  return format == Format::kFloat16 ? decode_float16(code) : decode(Format::kBFloat16, code);
+}
+
+ORTOPS_SHARED void store_float(Format format, void* array, int64_t index, float value) {
+  if (format == Format::kFloat32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<uint16_t*>(array)[index] = static_cast<uint16_t>(
+        format == Format::kFloat16 ? encode_float16(value) : encode(Format::kBFloat16, value));
+  }
+}
+
+ORTOPS_SHARED float round_float(Format format, float value) {
+  if (format == Format::kFloat32) return value;
+  return format == Format::kFloat16 ? round_to(Format::kFloat16, value)
+                                    : round_to(Format::kBFloat16, value);
 }
 
 // For formats of whole bytes.

@@ -33,7 +33,8 @@ struct Sequence {
 ORTOPS_SHARED int window_origin(const Problem& p, int total) {
   const int rows = p.lengths.window_rows;
   if (rows == 0 || total <= rows) return 0;
-  return total - p.mask.left - (total - rows - 1) % (rows - p.mask.left + 1);
+  return total - p.mask.left -
+         static_cast<int>(uint32_t(total - rows - 1) % (rows - p.mask.left + 1));
 }
 
 // How many rows leave the front of a window-sized cache in this step.
@@ -47,13 +48,24 @@ ORTOPS_SHARED bool is_ordered_range(const int32_t* offsets, int b, int limit) {
   return (0 <= begin) & (begin <= end) & (end <= limit) & ((before <= begin) | (before > limit));
 }
 
+// Axes past the last repeat it.
+ORTOPS_SHARED int64_t position_id(const Problem& p, int token, int axis) {
+  return p.rotary.position_ids[int64_t{lesser(axis, p.rotary.axes - 1)} * p.lengths.tokens + token];
+}
+
 ORTOPS_SHARED bool is_table_row(const Problem& p, int token) {
   bool inside = true;
-  for (int axis = 0; axis < p.rotary.axes; ++axis) {
-    const int64_t id = p.rotary.position_ids[int64_t{axis} * p.lengths.tokens + token];
-    inside &= 0 <= id && id < p.rotary.rows;
-  }
+  // A fixed count, so that a GPU overlaps the loads.
+  for (int axis = 0; axis < kMostAxes; ++axis)
+    inside &= uint64_t(position_id(p, token, axis)) < uint64_t(p.rotary.rows);
   return inside;
+}
+
+ORTOPS_SHARED Sequence rejected(int b, Fault fault) {
+  Sequence empty;
+  empty.index = b;
+  empty.fault = fault;
+  return empty;
 }
 
 // Everything but the values of `position_ids`.
@@ -61,50 +73,48 @@ ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
   const Lengths& in = p.lengths;
   Sequence s;
   s.index = b;
-  const auto reject = [&](Fault fault) {
-    Sequence empty;
-    empty.index = b;
-    empty.fault = fault;
-    return empty;
+  // No early returns: on a GPU, branches here would be most of a short kernel's prologue.
+  const auto expect = [&](bool holds, Fault fault) {
+    s.fault = (s.fault == Fault::kNone) & !holds ? fault : s.fault;
   };
 
-  int64_t queries, past, total;
+  // Unsigned, so that wild values wrap; each is checked before another is derived from it.
+  uint32_t queries, past, total;
   if (in.layout == Layout::kDense) {
-    total = int64_t{in.last_key[b]} + 1;
+    total = in.last_key[b] + 1u;
     queries = in.queries ? in.queries[b] : in.first_prompt ? total : in.padded_queries;
     past = total - queries;
     s.first_token = b * in.padded_queries;
     s.first_slot = b * p.paging.slots_per_sequence;
-    if (queries < 0 || queries > in.padded_queries) {
-      return reject(in.queries ? Fault::kQueries : Fault::kTotal);
-    }
+    expect(queries <= uint32_t(in.padded_queries), in.queries ? Fault::kQueries : Fault::kTotal);
   } else {
     s.first_token = in.query_offsets[b];
-    queries = int64_t{in.query_offsets[b + 1]} - s.first_token;
+    queries = uint32_t(in.query_offsets[b + 1]) - s.first_token;
     if (in.layout == Layout::kPaged) {
       past = in.past[b];
       total = in.keys ? in.keys[b] : past + queries;
     } else {
       s.first_slot = in.key_offsets[b];
-      total = int64_t{in.key_offsets[b + 1]} - s.first_slot;
+      total = uint32_t(in.key_offsets[b + 1]) - s.first_slot;
       past = in.past ? in.past[b] : total - queries;
-      if (!is_ordered_range(in.key_offsets, b, p.paging.slots)) return reject(Fault::kKeyOffsets);
+      expect(is_ordered_range(in.key_offsets, b, p.paging.slots), Fault::kKeyOffsets);
     }
-    if (!is_ordered_range(in.query_offsets, b, in.tokens)) return reject(Fault::kQueryOffsets);
+    expect(is_ordered_range(in.query_offsets, b, in.tokens), Fault::kQueryOffsets);
   }
 
   const bool is_shard = in.keys || in.layout == Layout::kRagged;
-  if (total < 0 || total > in.total_limit) return reject(Fault::kTotal);
-  if (past < (is_shard ? -kMaxPosition : 0) || past > kMaxPosition) return reject(Fault::kPast);
-  s.origin = window_origin(p, static_cast<int>(past));
-  if (past - s.origin > in.past_limit) return reject(Fault::kPast);
-  if (p.rotary.cos && !p.rotary.position_ids && queries > 0) {
-    if (past < 0 || past + queries > p.rotary.rows) return reject(Fault::kPosition);
-  }
-  s.queries = static_cast<int>(queries);
-  s.past = static_cast<int>(past) - s.origin;
-  s.total = static_cast<int>(total) - s.origin;
-  return s;
+  const uint32_t below_zero = is_shard ? kMaxPosition : 0;
+  expect(total <= uint32_t(in.total_limit), Fault::kTotal);
+  expect(past + below_zero <= kMaxPosition + below_zero, Fault::kPast);
+  s.origin = s.fault == Fault::kNone ? window_origin(p, past) : 0;
+  s.queries = queries;
+  s.past = past - s.origin;
+  s.total = total - s.origin;
+  expect(s.past <= in.past_limit, Fault::kPast);
+  const bool in_tables = (s.past >= 0) & (past + queries <= uint32_t(p.rotary.rows));
+  expect(in_tables | (queries == 0) | !p.rotary.cos | (p.rotary.position_ids != nullptr),
+         Fault::kPosition);
+  return s.fault == Fault::kNone ? s : rejected(b, s.fault);
 }
 
 ORTOPS_SHARED Sequence sequence_at(const Problem& p, int b) {
@@ -114,13 +124,10 @@ ORTOPS_SHARED Sequence sequence_at(const Problem& p, int b) {
   if (p.lengths.bad_positions) {
     inside = !p.lengths.bad_positions[b];
   } else {
+    ORTOPS_ROLLED
     for (int i = 0; i < s.queries; ++i) inside &= is_table_row(p, s.first_token + i);
   }
-  if (inside) return s;
-  Sequence empty;
-  empty.index = b;
-  empty.fault = Fault::kPosition;
-  return empty;
+  return inside ? s : rejected(b, Fault::kPosition);
 }
 
 ORTOPS_SHARED bool owns(const Sequence& s, int token) {
@@ -131,17 +138,19 @@ ORTOPS_SHARED bool owns(const Sequence& s, int token) {
 ORTOPS_SHARED Sequence owner_of(const Problem& p, int token) {
   const Lengths& in = p.lengths;
   if (in.batch == 0) return {};
-  if (in.layout == Layout::kDense) return sequence_at(p, token / in.padded_queries);
-  int b = 0;
-  for (int end = in.batch; end - b > 1;) {
+  const bool dense = in.layout == Layout::kDense;
+  int b = dense ? static_cast<unsigned>(token) / in.padded_queries : 0;
+  ORTOPS_ROLLED
+  for (int end = in.batch; !dense && end - b > 1;) {
     const int middle = (b + end) / 2;
     (in.query_offsets[middle] <= token ? b : end) = middle;
   }
   // Only offsets out of order can mislead the search, so the first try is nearly always the last.
+  ORTOPS_ROLLED
   for (int tried = 0; tried < in.batch; ++tried, b = b + 1 == in.batch ? 0 : b + 1) {
-    if (token < in.query_offsets[b] || token >= in.query_offsets[b + 1]) continue;
+    if (!dense && (token < in.query_offsets[b] || token >= in.query_offsets[b + 1])) continue;
     const Sequence s = sequence_at(p, b);
-    if (owns(s, token)) return s;
+    if (dense || owns(s, token)) return s;
   }
   return {};
 }
@@ -149,8 +158,7 @@ ORTOPS_SHARED Sequence owner_of(const Problem& p, int token) {
 // The row of the rotary tables for a sequence's query number `query`.
 ORTOPS_SHARED int rotary_row(const Problem& p, const Sequence& s, int query, int axis) {
   if (!p.rotary.position_ids) return s.origin + s.past + query;
-  return static_cast<int>(
-      p.rotary.position_ids[int64_t{axis} * p.lengths.tokens + s.first_token + query]);
+  return static_cast<int>(position_id(p, s.first_token + query, axis));
 }
 
 }  // namespace ortops

@@ -17,42 +17,60 @@ struct KeyRange {
 
 // Neither bound falls from one query to the next, so a run of queries sees from the first one's
 // begin to the last one's end.
-ORTOPS_SHARED KeyRange visible_keys(const Problem& p, const Sequence& s, int query) {
-  const int row = s.past + query;
+ORTOPS_SHARED KeyRange visible_keys(const Problem& p, const Sequence& s, int first, int last) {
   // An unbounded side stays so even for a query far outside a shard.
-  const int begin = p.mask.left < kMaxPosition ? row - p.mask.left + 1 : 0;
-  int end = p.mask.right < kMaxPosition ? row + p.mask.right + 1 : s.total;
-  for (int i = 0; i < p.mask.span_count; ++i) {
-    const int32_t* span = p.mask.spans + (int64_t{s.index} * p.mask.span_count + i) * 2;
-    const int position = s.origin + row;
-    if (span[0] <= position && position < span[1]) end = greater(end, span[1] - s.origin);
+  const int begin = p.mask.left < kMaxPosition ? s.past + first - p.mask.left + 1 : 0;
+  int end = p.mask.right < kMaxPosition ? s.past + last + p.mask.right + 1 : s.total;
+  if (p.mask.span_count > 0) {
+    const int32_t* span = p.mask.spans + int64_t{s.index} * p.mask.span_count * 2;
+    const int position = s.origin + s.past + last;
+    ORTOPS_ROLLED
+    for (int i = 0; i < p.mask.span_count; ++i, span += 2) {
+      if (span[0] <= position && position < span[1]) end = greater(end, span[1] - s.origin);
+    }
   }
   end = lesser(greater(end, 0), s.total);
   return {lesser(greater(begin, 0), end), end};
 }
 
-// For queries first..last.
-ORTOPS_SHARED KeyRange visible_keys(const Problem& p, const Sequence& s, int first, int last) {
-  return {visible_keys(p, s, first).begin, visible_keys(p, s, last).end};
+ORTOPS_SHARED KeyRange visible_keys(const Problem& p, const Sequence& s, int query) {
+  return visible_keys(p, s, query, query);
 }
 
-// Where cache row `key` (below T) of a sequence lives, or kNoSlot in an unmapped block.
-ORTOPS_SHARED int slot_of(const Problem& p, const Sequence& s, int key) {
+// A cache row as the block table has it, unchecked. Without a table there is one block.
+struct Entry {
+  int block = 0;
+  int row = 0;
+};
+
+// `key` is a cache row below T.
+ORTOPS_SHARED Entry entry_of(const Problem& p, const Sequence& s, int key) {
   const Paging& paging = p.paging;
-  if (p.lengths.layout != Layout::kPaged) return s.first_slot + key;
+  if (p.lengths.layout != Layout::kPaged) return {0, s.first_slot + key};
   const int page = static_cast<unsigned>(key) / paging.block_size;
-  const int block = paging.block_table[int64_t{s.index} * paging.max_blocks + page];
-  if (block < 0 || block >= paging.blocks) return kNoSlot;
-  return block * paging.block_size + (key - page * paging.block_size);
+  return {paging.block_table[int64_t{s.index} * paging.max_blocks + page],
+          key - page * paging.block_size};
 }
 
-ORTOPS_SHARED bool is_masked_out(const Problem& p, const Sequence& s, int key) {
-  return p.mask.keys && !p.mask.keys[s.index * p.mask.key_stride + s.origin + key];
+// kNoSlot in an unmapped block.
+ORTOPS_SHARED int slot_of(const Problem& p, Entry entry) {
+  if (p.lengths.layout != Layout::kPaged) return entry.row;
+  if (entry.block < 0 || entry.block >= p.paging.blocks) return kNoSlot;
+  return entry.block * p.paging.block_size + entry.row;
+}
+
+ORTOPS_SHARED int slot_of(const Problem& p, const Sequence& s, int key) {
+  return slot_of(p, entry_of(p, s, key));
+}
+
+// Zero hides the key.
+ORTOPS_SHARED int mask_byte(const Problem& p, const Sequence& s, int key) {
+  return p.mask.keys ? p.mask.keys[s.index * p.mask.key_stride + s.origin + key] : 1;
 }
 
 // kNoSlot for a key that is hidden from every query.
 ORTOPS_SHARED int read_slot(const Problem& p, const Sequence& s, int key) {
-  return is_masked_out(p, s, key) ? kNoSlot : slot_of(p, s, key);
+  return mask_byte(p, s, key) ? slot_of(p, s, key) : kNoSlot;
 }
 
 // Where a query's own K and V go; kNoSlot drops them.

@@ -65,6 +65,8 @@ struct Norm {
   float shift = 0.f;
 };
 
+constexpr int kMostAxes = 3;  // of M-RoPE
+
 struct Rotary {
   const void* cos = nullptr;  // (rows, pairs), of the activation format; null without do_rotary
   const void* sin = nullptr;
@@ -74,7 +76,7 @@ struct Rotary {
   bool interleaved = false;
   const int64_t* position_ids = nullptr;  // (axes, M)
   int axes = 1;                           // 3 with M-RoPE
-  int sections[3] = {};
+  int sections[kMostAxes] = {};
   bool sections_interleaved = false;
 
   ORTOPS_SHARED int axis_of(int pair) const {
@@ -166,7 +168,7 @@ struct Problem {
 
   // -inf adds nothing to the softmax.
   ORTOPS_SHARED float sink(int head) const {
-    return sinks ? load(format, sinks, head) : zero_sink ? 0.f : -INFINITY;
+    return sinks ? load_float(format, sinks, head) : zero_sink ? 0.f : -INFINITY;
   }
 
   ORTOPS_SHARED float read_key(int64_t slot, int head, int channel) const {

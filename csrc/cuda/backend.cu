@@ -62,6 +62,7 @@ void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on
   if (queries) {
     p.query = {queries, query_width, p.head_size};
     p.query_norm.weight = nullptr;
+    p.scale = fabsf(p.scale);
     p.rotary.pairs = 0;  // the tables stay, since they bound the valid positions
   }
 }
@@ -78,11 +79,11 @@ void attend_split(const Job& p, const Plan& plan, const Routing& routing, const 
   Split split;
   split.routing = routing;
   split.tile_rows_log2 = __builtin_ctz(plan.split_rows);
-  split.appends = plan.append == Append::kInDecode;
+  split.appends = plan.append == Append::kInSplit;
 #ifdef ORTOPS_WITH_SM90
   if (plan.split == SplitKernel::kLatent) launch_latent(p, split, on);
 #endif
-  if (plan.split == SplitKernel::kDecode) launch_decode(p, split, on);
+  if (plan.split == SplitKernel::kDecode) launch_decode(p, plan.streaming, split, on);
   if (plan.split == SplitKernel::kGeneric) launch_generic(p, split, on);
   launch_join(p, split, on);
 }
@@ -118,6 +119,7 @@ class CudaBackend final : public Backend {
     if (problem.lengths.tokens == 0) return;
     const Context on{current_device(), resources};
     Job p(problem);
+
     const int64_t rows = int64_t{p.lengths.tokens} * p.heads;
     const bool narrows = p.output_format != p.format;
     if (narrows) p.output = on.scratch<uint8_t>(bytes_of(p.format, rows * p.value_size));

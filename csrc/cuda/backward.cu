@@ -14,7 +14,7 @@ __global__ void facts_kernel(const __grid_constant__ Job p, const void* output_g
     float delta = 0.f;
 #pragma unroll 4
     for (int64_t i = row * p.value_size + lane_index(); i < (row + 1) * p.value_size; i += 32) {
-      delta += load(p.format, output_grad, i) * load(p.format, p.output, i);
+      delta += load_float(p.format, output_grad, i) * load_float(p.format, p.output, i);
     }
     delta = lane_sum(delta);
     const int token = static_cast<unsigned>(row) / p.heads;
@@ -51,12 +51,12 @@ __global__ void __launch_bounds__(32)
   for (int r = 0; r < kRows; ++r) {
     for (int c = lane; c < width; c += 32) {
       queries[r * width + c] =
-          r < tile.rows ? load(p.format, p.query.data, row_at(r) * width + c) : 0.f;
+          r < tile.rows ? load_float(p.format, p.query.data, row_at(r) * width + c) : 0.f;
       query_grads[r * width + c] = 0.f;
     }
     for (int c = lane; c < value_width; c += 32) {
       output_grads[r * value_width + c] =
-          r < tile.rows ? load(p.format, grads.output, row_at(r) * value_width + c) : 0.f;
+          r < tile.rows ? load_float(p.format, grads.output, row_at(r) * value_width + c) : 0.f;
     }
   }
 
@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(32)
 
   for (int r = 0; r < tile.rows; ++r) {
     for (int c = lane; c < width; c += 32) {
-      store(p.format, grads.query, row_at(r) * width + c, query_grads[r * width + c] * p.scale);
+      store_float(p.format, grads.query, row_at(r) * width + c,
+                  query_grads[r * width + c] * p.scale);
     }
   }
 }
@@ -112,7 +113,7 @@ __global__ void round_kernel(const float* sums, Format format, void* target, int
   ptx::begin_kernel();
 #pragma unroll 4
   for (int64_t i = thread_in_grid(); i < count; i += threads_in_grid())
-    store(format, target, i, sums[i]);
+    store_float(format, target, i, sums[i]);
 }
 
 void accumulate(const Job& p, const Plan& plan, Gradients grads, const Context& on) {

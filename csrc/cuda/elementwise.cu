@@ -37,9 +37,9 @@ __global__ void merge_kernel(const MergeProblem p) {
       for (int side = 0; side < 2; ++side) {
         // An empty side's output is not read: it may hold anything.
         if (lses[side] != -INFINITY)
-          merged += weights[side] / sum * load(p.format, p.outputs[side], i);
+          merged += weights[side] / sum * load_float(p.format, p.outputs[side], i);
       }
-      store(p.format, p.output, i, merged);
+      store_float(p.format, p.output, i, merged);
     }
     __syncwarp();
     if (p.lse && lane_index() == 0) p.lse[row] = top + logf(sum);
@@ -51,7 +51,8 @@ __global__ void narrow_kernel(const __grid_constant__ Job p, const void* wide) {
   const Affine map{p.output_code_scale ? *p.output_code_scale : 1.f, 0.f};
   const int64_t count = int64_t{p.lengths.tokens} * p.heads * p.value_size;
   for (int64_t i = thread_in_grid(); i < count; i += threads_in_grid()) {
-    static_cast<uint8_t*>(p.output)[i] = quantize(p.output_format, map, load(p.format, wide, i));
+    static_cast<uint8_t*>(p.output)[i] =
+        quantize(p.output_format, map, load_float(p.format, wide, i));
   }
 }
 

@@ -69,7 +69,7 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const Piece& piece, 
     const int64_t at = p.query.index(s.first_token + place.query, place.head);
     for (int c = lane; c < layout.queries / kRows; c += 32) {
       const bool real = row < tile.rows && c < p.head_size;
-      queries[c * kRows + row] = real ? load(p.format, p.query.data, at + c) : 0.f;
+      queries[c * kRows + row] = real ? load_float(p.format, p.query.data, at + c) : 0.f;
     }
   }
   for (int i = lane; i < kRows * stride; i += 32) state[i] = 0.f;
@@ -165,15 +165,15 @@ __global__ void scores_kernel(const __grid_constant__ Job p) {
       const int64_t query = p.query.index(token, place.head);
       double dot = 0.;
       for (int c = 0; c < p.head_size; ++c) {
-        dot += load(p.format, p.query.data, query + c) *
+        dot += load_float(p.format, p.query.data, query + c) *
                p.read_key(slot, place.head / p.group_size, c);
       }
       entry = full_score(p, s, place, key, dot);
       if (p.scores_are_probabilities)
         entry = p.lse[row] == -INFINITY ? 0.f : expf(entry - p.lse[row]);
     }
-    store(p.format, p.scores.data, p.scores.index(s.index, place.head, place.query) + position,
-          entry);
+    store_float(p.format, p.scores.data,
+                p.scores.index(s.index, place.head, place.query) + position, entry);
   }
 }
 

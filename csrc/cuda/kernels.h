@@ -73,6 +73,7 @@ struct Split {
   int team_size = 0;
   int teams = 0;
   bool appends = false;
+  int prefetched_keys = 0;    // by a block
   int state_width = 0;        // floats in a row's state: Dv rounded up to 4, then max, sum, padding
   float* partials = nullptr;  // (blocks, 2, tile rows, state_width)
 };
@@ -92,7 +93,7 @@ void launch_prefill_sm80(const Job& p, const Prompts& prompts, const Context& on
 void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on);
 
 // Each completes `split` with its geometry; `launch_join` then finishes what it split.
-void launch_decode(const Job& p, Split& split, const Context& on);
+void launch_decode(const Job& p, Streaming streaming, Split& split, const Context& on);
 void launch_latent(const Job& p, Split& split, const Context& on);
 void launch_generic(const Job& p, Split& split, const Context& on);
 void lay_out_split(const Job& p, int chunk_keys, int blocks_per_multiprocessor, Split& split,

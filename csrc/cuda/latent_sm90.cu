@@ -4,9 +4,11 @@
 // the softmax, and shares the weights; each then multiplies them with its half of V. The second has
 // time to spare, and one of its warps loads the tiles.
 
+#include "cuda/append.cuh"
 #include "cuda/products_sm90.cuh"
 #include "cuda/split.cuh"
 #include "cuda/tile_loader.cuh"
+#include "cuda/tile_rows.cuh"
 
 namespace ortops::cuda {
 namespace {
@@ -15,7 +17,7 @@ constexpr int kKeys = 64;
 constexpr int kStages = 2;
 constexpr int kWarps = 8;
 constexpr int kLoaderWarp = 4;
-constexpr int kWeightsReady = 1, kTileUsed = 2;  // named barriers
+constexpr int kWeightsReady = 1, kTileUsed = 2, kWeightsUsed = 3;  // named barriers
 constexpr int kHalfWidth = kLatentValueWidth / 2;
 
 using KeyTile = Tile<kKeys, kLatentKeyWidth>;
@@ -33,17 +35,14 @@ struct Signals {
   KeyBits<kKeys> visible[kStages];
 };
 
-// Q is too wide for a prologue in one step. Slabs that do not turn are copied as they are.
+// Q is too wide to pass through registers. Channels that do not turn are copied as they are.
 template <class T>
 ORTOPS_DEVICE void stage_latent_queries(const Job& p, const Piece& piece, Tiles& tiles) {
-  constexpr int kCount = kLatentRows / kWarps;
+  constexpr int kCount = kLatentRows / kWarps, kLanes = 32 / kCount;
   const RowTile& tile = piece.tile;
-  const int first_row = warp_index() * kCount;
-  const auto changes = [&](int slab) {
-    const int begin = p.rotary.offset, end = begin + 2 * p.rotary.pairs;
-    return p.scale < 0.f ||
-           (p.rotary.cos && begin < (slab + 1) * kSlabWidth && slab * kSlabWidth < end);
-  };
+  const int first_row = warp_index() * kCount, pairs = p.rotary.cos ? p.rotary.pairs : 0;
+  if (first_row >= tile.rows) return;  // rows do not mix, so unused ones may hold anything
+#pragma unroll 1
   for (int row = first_row + lane_index() / 8; row < first_row + kCount; row += 4) {
     const RowPlace place = place_of(p, piece.kv_head, tile.first_row + row);
     const T* source = static_cast<const T*>(p.query.data) +
@@ -51,16 +50,16 @@ ORTOPS_DEVICE void stage_latent_queries(const Job& p, const Piece& piece, Tiles&
 #pragma unroll
     for (int slab = 0; slab < KeyTile::kSlabs; ++slab) {
       const int chunk = slab * 8 + lane_index() % 8;
-      if (changes(slab)) continue;
+      if (unsigned(chunk * 8 - p.rotary.offset) < 2 * pairs) continue;
       ptx::copy_async(ptx::shared_address(tiles.queries.at(row, chunk)), source + chunk * 8,
                       row < tile.rows && chunk * 8 < p.head_size);
     }
   }
   ptx::commit_copies();
 #pragma unroll 1
-  for (int slab = 0; slab < KeyTile::kSlabs; ++slab) {
-    if (changes(slab))
-      stage_queries<T, kCount, 8>(p, tile, piece.kv_head, first_row, slab * 8, tiles.queries);
+  for (int part = 0; part * 8 < pairs; part += kLanes) {
+    stage_queries<T, kCount, kLanes, 1, true>(p, tile, piece.kv_head, first_row, tiles.queries,
+                                              part);
   }
   ptx::wait_for_copies<0>();
   ptx::fence_async_proxy();
@@ -80,17 +79,27 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cach
   };
   const auto start_load = [&](const TileLoad<kKeys>& load, unsigned stage) {
     if (lane_index() == 0) signals.visible[stage] = load.visible;
-    load.start(tiles.keys[stage], piece.kv_head, signals.landed[stage]);
+    load.start</*kReadOnce=*/true>(tiles.keys[stage], piece.kv_head, signals.landed[stage]);
   };
-  if (warp == kLoaderWarp) {
-    for (int i = 0; i < kStages && begin + i * kKeys < end; ++i) {
+  const auto start_first = [&](int i) {
+    if (warp == kLoaderWarp && begin + i * kKeys < end)
       start_load(look_up(begin + i * kKeys), (use + i) % kStages);
-    }
-  }
+  };
+  // The first tile loads while Q is prepared, unless it holds keys that are yet to be appended.
+  const bool appends = split.appends && end > tile.sequence.past;
+  const int early = appends && begin + kKeys > tile.sequence.past ? 0 : 1;
+  if (early) start_first(0);
   stage_latent_queries<T>(p, piece, tiles);
+  if (appends) {
+    append_within<T, kFormatOf<T>, 64>(p, tile.sequence, tile.keys, piece.kv_head, threadIdx.x,
+                                       kWarps * 32);
+    ptx::fence_async_proxy_global();
+  }
   Rows rows;
   rows.start(p, tile, warp % 4 * 16);
   __syncthreads();
+#pragma unroll 1
+  for (int i = early; i < kStages; ++i) start_first(i);
 
   float output[kHalfWidth / 8][4] = {};
   for (int key = begin; key < end; key += kKeys, ++use) {
@@ -104,9 +113,10 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cach
     }
 
     typename Rows::Weights weights;
-    float rescale[2];
+    float rescale[2] = {};
     const auto accumulate = [&] {
-      scale_rows(output, rescale);
+      if (__any_sync(kAllLanes, rescale[0] != 1.f || rescale[1] != 1.f))
+        scale_rows(output, rescale);
       start_product<T>(output, weights, keys, group * kHalfWidth / kSlabWidth);
       ptx::wait_for_products<0>();
       ptx::pin(output);
@@ -117,18 +127,21 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cach
       ptx::wait_for_products<0>();
       ptx::pin(scores);
       Rows::cap(p, scores);
-      rows.mask(scores, key, visible);
-      rows.update(scores, Rows::factor_of(p), rescale);
-      Rows::narrow(scores, weights);
+      rows.mask(key, visible, scores);
+      rows.raise(scores, Rows::factor_of(p), rescale);
+      rows.weigh(scores, Rows::factor_of(p), weights);
+      if (key > begin) ptx::sync_barrier(kWeightsUsed, kWarps * 32);
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) tiles.weights[k][twin] = bit_cast<Chunk>(weights[k]);
       tiles.rescale[twin] = {rescale[0], rescale[1]};
       ptx::arrive_at_barrier(kWeightsReady, kWarps * 32);
       accumulate();
-      ptx::sync_barrier(kTileUsed, kWarps * 32);
+      ptx::arrive_at_barrier(kTileUsed, kWarps * 32);
+
     } else {
       const int next_key = key + kStages * kKeys;
       const TileLoad<kKeys> next = look_up(next_key);
+
       ptx::sync_barrier(kWeightsReady, kWarps * 32);
 #pragma unroll
       for (int e = 0; e < kKeys / 4; ++e)
@@ -138,27 +151,34 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cach
       accumulate();
       ptx::sync_barrier(kTileUsed, kWarps * 32);
       if (warp == kLoaderWarp && next_key < end) start_load(next, stage);
+      if (key + kKeys < end) ptx::arrive_at_barrier(kWeightsUsed, kWarps * 32);
     }
   }
 
-  // The state takes the place of the keys.
+  // A partial state goes straight to memory. A whole one takes the place of the keys.
   constexpr int kStride = kLatentValueWidth + 4;
   static_assert(kLatentRows * kStride * sizeof(float) <= sizeof(tiles.keys));
+  const auto write_states = [&](float* states) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int index = warp % 4 * 16 + lane_index() / 4 + 8 * i;
+      float* row = states + index * kStride;
+      const float2 max_and_sum = rows.max_and_sum(i);
+      if (index >= tile.rows) continue;
+      float2* pairs = reinterpret_cast<float2*>(row + group * kHalfWidth) + lane_index() % 4;
+#pragma unroll
+      for (int n = 0; n < kHalfWidth / 8; ++n)
+        pairs[n * 4] = {output[n][2 * i], output[n][2 * i + 1]};
+      if (group == 0 && lane_index() % 4 == 0)
+        *reinterpret_cast<float2*>(row + kLatentValueWidth) = max_and_sum;
+    }
+  };
+  if (__all_sync(kAllLanes, !piece.is_whole && split.state_width == kStride))
+    return write_states(partial_states(split, blockIdx.y, piece.is_first));
+
   float* states = reinterpret_cast<float*>(tiles.keys);
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int index = warp % 4 * 16 + lane_index() / 4 + 8 * i;
-    float* row = states + index * kStride;
-    const float2 max_and_sum = rows.max_and_sum(i);
-    if (index >= tile.rows) continue;
-    float2* pairs = reinterpret_cast<float2*>(row + group * kHalfWidth) + lane_index() % 4;
-#pragma unroll
-    for (int n = 0; n < kHalfWidth / 8; ++n)
-      pairs[n * 4] = {output[n][2 * i], output[n][2 * i + 1]};
-    if (group == 0 && lane_index() % 4 == 0)
-      *reinterpret_cast<float2*>(row + kLatentValueWidth) = max_and_sum;
-  }
+  write_states(states);
   __syncthreads();
   finish_piece(p, split, piece, {states, kLatentValueWidth, 1, 0});
   ptx::fence_async_proxy();
@@ -175,9 +195,10 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
     for (ptx::Barrier& barrier : signals.landed) barrier.init(1);
     ptx::fence_async_proxy();
   }
-  ptx::begin_kernel();
+
   unsigned use = 0;
-  for (walk.start(p, split); __any_sync(kAllLanes, walk.has_piece()); walk.advance(p, split)) {
+  for (walk.start_early(p, split); __any_sync(kAllLanes, walk.has_piece());
+       walk.advance(p, split)) {
     attend<T>(p, split, cache, walk.piece(), shared_storage<Tiles>(), signals, use);
   }
 }
@@ -186,6 +207,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
 
 void launch_latent(const Job& p, Split& split, const Context& on) {
   lay_out_split(p, kKeys, 1, split, on);
+  split.prefetched_keys = kStages * kKeys;
   with_type(p.format, [&](auto type) {
     launch(latent_kernel<decltype(type)>,
            {dim3(split.team_size, split.teams), kWarps * 32, kSharedBytes<Tiles>}, on, p, split,

@@ -57,15 +57,20 @@ bool has_fast_groups(const Cache& cache) {
          (cache.format == Format::kUInt8 || cache.format == Format::kUInt4);
 }
 
+bool has_fast_groups(const Problem& p) {
+  return has_fast_groups(p.key) && has_fast_groups(p.value) && widest(p) <= 256 &&
+         bits_of(p.key.format) >= bits_of(p.value.format);
+}
+
 bool fits_copy_engine(const Problem& p) {
   return p.paging.slots > 0 &&
          (p.lengths.layout != Layout::kPaged || p.paging.block_size % kBoxRows == 0);
 }
 
-// Whether a lane that holds eight channels can apply the norm and the rotation.
+// Whether a lane that holds 16 channels can apply the norm and the rotation.
 bool transforms_by_vector(const Problem& p, const Norm& norm) {
   const Rotary& rotary = p.rotary;
-  return (!norm.weight || p.head_size <= 256) &&
+  return (!norm.weight || widest(p) <= 256) &&
          (!rotary.cos || (rotary.pairs | rotary.offset) % 8 == 0) &&
          is_aligned({norm.weight, rotary.cos, rotary.sin});
 }
@@ -73,9 +78,7 @@ bool transforms_by_vector(const Problem& p, const Norm& norm) {
 SplitKernel choose_split(const Problem& p, bool hopper) {
   if (!fits_tensor_cores(p) || !has_aligned_caches(p)) return SplitKernel::kGeneric;
   if (widest(p) <= 256) {
-    const bool grouped = has_fast_groups(p.key) && has_fast_groups(p.value) &&
-                         bits_of(p.key.format) >= bits_of(p.value.format);
-    const bool known = is_plain(p) || has_fixed_scale_codes(p) || grouped;
+    const bool known = is_plain(p) || has_fixed_scale_codes(p) || has_fast_groups(p);
     return known ? SplitKernel::kDecode : SplitKernel::kGeneric;
   }
   const bool fits = p.head_size <= kLatentKeyWidth && p.value_size <= kLatentValueWidth;
@@ -130,22 +133,33 @@ int choose_split_rows(const Problem& p, const Plan& plan) {
   // Beside prompts, the short sequences are nearly always single tokens.
   const bool single = plan.prompt != PromptKernel::kNone || p.batch_invariant;
   const int64_t rows = int64_t{single ? 1 : p.max_queries} * p.group();
-  const int most = !is_plain(p) ? 8 : widest(p) <= 128 ? 32 : 16;  // what fits the registers
-  return std::min(most, rows <= 8 ? 8 : rows <= 16 ? 16 : 32);
+  // More rows than the registers hold go to several blocks of one team, which share L2's copy.
+  return rows > 8 && is_plain(p) && widest(p) <= 128 ? 16 : 8;
+}
+
+// Twelve warps hide the arithmetic and leave room for the join kernel. Where a block would have
+// several pieces, a second one streams while the first is between two. A few long sequences take
+// eight, which cannot draw more than their share of the bandwidth.
+Streaming choose_streaming(const Problem& p, const Device& device) {
+  if (p.batch_invariant) return {12, 1};  // the warps decide the order of the sums
+  const int64_t heads = int64_t{p.lengths.batch} * p.kv_heads;
+  if (heads > device.multiprocessors) return {6, 2};
+  if (heads * 4 > device.multiprocessors || !is_plain(p)) return {12, 1};
+  return {8, 1, heads * p.max_keys <= device.multiprocessors * kPrefetchedKeys};
 }
 
 Append choose_append(const Problem& p, const Plan& plan) {
   if (!p.new_key.data) return Append::kNone;
   const bool by_vector = fits_tensor_cores(p) && has_aligned_caches(p) && is_aligned(p.new_key) &&
                          is_aligned(p.new_value) && transforms_by_vector(p, p.key_norm) &&
-                         (is_plain(p) || has_fixed_scale_codes(p));
+                         (is_plain(p) || has_fixed_scale_codes(p) || has_fast_groups(p));
   if (!by_vector) return Append::kByElement;
   // Blocks of one launch do not see each other's writes, which a slot mapping or a prompt in
   // shared blocks may count on.
-  const bool in_decode = plan.split == SplitKernel::kDecode && plan.prompt == PromptKernel::kNone &&
-                         !plan.prepare_query && !p.paging.slot_mapping &&
-                         p.max_queries <= kShortStep;
-  return in_decode ? Append::kInDecode : Append::kByVector;
+  const bool in_split = plan.split != SplitKernel::kGeneric && plan.prompt == PromptKernel::kNone &&
+                        !plan.prepare_query && !p.paging.slot_mapping &&
+                        p.max_queries <= kShortStep;
+  return in_split ? Append::kInSplit : Append::kByVector;
 }
 
 }  // namespace
@@ -158,11 +172,13 @@ Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
   plan.split = choose_split(p, hopper);
   plan_prompts(p, device, hopper, plan);
   plan.split_rows = choose_split_rows(p, plan);
+  plan.streaming = choose_streaming(p, device);
 
   const bool in_prologue = plan.split != SplitKernel::kGeneric && !p.scores.data &&
                            transforms_by_vector(p, p.query_norm);
   const bool transformed = p.rotary.cos || p.query_norm.weight;
-  plan.prepare_query = p.query_format != p.format || (transformed && !in_prologue);
+  // A negative scale would turn the largest dot product into the smallest score; Q takes its sign.
+  plan.prepare_query = p.query_format != p.format || p.scale < 0.f || (transformed && !in_prologue);
   plan.append = choose_append(p, plan);
   return plan;
 }

@@ -16,7 +16,7 @@ struct Device {
 
 enum class Append : uint8_t {
   kNone,
-  kInDecode,
+  kInSplit,    // the decode or latent kernel's own launch
   kByVector,   // 16-byte accesses
   kByElement,  // any size and format
 };
@@ -27,6 +27,13 @@ enum class SplitKernel : uint8_t { kNone, kDecode, kLatent, kGeneric };
 // These give each tile of queries to one block, and so want many queries.
 enum class PromptKernel : uint8_t { kNone, kSm80, kSm90, kGeneric /* backward only */ };
 
+// How the decode kernel fills a multiprocessor, as far as its registers allow.
+struct Streaming {
+  int warps = 0;  // in a block
+  int blocks = 0;
+  bool brief = false;  // mostly start-up, so the next launch should find room to overlap its own
+};
+
 struct Plan {
   bool check_positions = false;  // in a kernel of its own
   bool prepare_query = false;    // norm, rotary and widening, in a pass of their own
@@ -34,6 +41,7 @@ struct Plan {
 
   SplitKernel split = SplitKernel::kNone;
   int split_rows = 0;  // in a tile; a row is one query head of one token
+  Streaming streaming;
 
   PromptKernel prompt = PromptKernel::kNone;
   int prompt_rows = 0;
@@ -53,6 +61,7 @@ ORTOPS_SHARED constexpr int width_bucket(int width) {
 constexpr int kLatentKeyWidth = 576;
 constexpr int kLatentValueWidth = 512;
 constexpr int kLatentRows = 64;
+constexpr int kPrefetchedKeys = 256;  // by a multiprocessor, while the previous kernel ends
 constexpr int kGenericRows = 8;
 constexpr int kGradTile = 64;
 constexpr int kSmallestFastGroup = 32;

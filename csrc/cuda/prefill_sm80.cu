@@ -4,7 +4,7 @@
 #include "cuda/products_sm80.cuh"
 #include "cuda/prompts.cuh"
 #include "cuda/softmax.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/tile_rows.cuh"
 
 namespace ortops::cuda {
 namespace {
@@ -79,8 +79,8 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   int first_key = tile.keys.begin & -kKeys;
   Slots slots = Slots::find(p, prompts, tile, first_key);
   slots.load(prompts.key, kv_head, shared.keys);
-  stage_queries<T, kBlocks * 16, width_bucket(kWidth) / 8>(p, tile, kv_head, first_row, 0,
-                                                           shared.queries);
+  stage_queries<T, kBlocks * 16, width_bucket(kWidth) / kPartWidth>(p, tile, kv_head, first_row,
+                                                                    shared.queries);
 
   Rows rows[kBlocks];
   float output[kBlocks][kValueWidth / 8][4] = {};
@@ -105,15 +105,15 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
 #pragma unroll
     for (int m = 0; m < kBlocks; ++m) {
       Rows::cap(p, scores[m]);
-      if (p.bias.data) rows[m].add_bias(p, tile, kv_head, first_row + m * 16, first_key, scores[m]);
-      rows[m].mask(scores[m], first_key, visible);
+      if (p.bias.data) Rows::add_bias(p, tile, kv_head, first_row + m * 16, first_key, scores[m]);
+      rows[m].mask(first_key, visible, scores[m]);
     }
 #pragma unroll
     for (int m = 0; m < kBlocks; ++m) {
       float rescale[2];
-      rows[m].update(scores[m], p.bias.data ? 1.f : Rows::factor_of(p), rescale);
-      scale_rows(output[m], rescale);
-      Rows::narrow(scores[m], weights[m]);
+      const float factor = p.bias.data ? 1.f : Rows::factor_of(p);
+      if (rows[m].raise(scores[m], factor, rescale)) scale_rows(output[m], rescale);
+      rows[m].weigh(scores[m], factor, weights[m]);
     }
 
     warp_product<T>(output, weights, shared.values);
@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   for (int m = 0; m < kBlocks; ++m) {
     float factors[2];
     rows[m].finish(p, tile, kv_head, first_row + m * 16, factors);
-    store_rows<T>(p, tile, kv_head, first_row + m * 16, output[m], factors, shared.queries);
+    deposit_rows<T>(output[m], factors, shared.queries, first_row + m * 16);
+    RowWriter<T, kValueWidth>(p, tile, kv_head, first_row + m * 16).store(shared.queries);
   }
 }
 
@@ -135,10 +136,14 @@ void launch_prefill_sm80(const Job& p, const Prompts& prompts, const Context& on
   with_type(p.format, [&](auto type) {
     with_widths(p, [&](auto width, auto value_width) {
       constexpr int kWidth = decltype(width)::value, kValueWidth = decltype(value_width)::value;
+      // Few blocks ask for half of the shared memory, or two would share a multiprocessor while
+      // another is idle.
+      const bool few = int64_t{p.lengths.tokens} * p.heads <=
+                       int64_t{on.device.multiprocessors} * prompts.tile_rows;
+      const int bytes = greater(kSharedBytes<Storage<kWidth, kValueWidth>>,
+                                few ? on.device.multiprocessor_shared_bytes / 2 : 0);
       launch(prefill_sm80_kernel<decltype(type), kWidth, kValueWidth>,
-             {dim3(prompts.max_tiles * p.kv_heads), kWarps * 32,
-              kSharedBytes<Storage<kWidth, kValueWidth>>},
-             on, p, prompts);
+             {dim3(prompts.max_tiles * p.kv_heads), kWarps * 32, bytes}, on, p, prompts);
     });
   });
 }

@@ -1,88 +1,62 @@
 // The launch before a prompt or a separate append: K and V go to the cache in 16-byte accesses,
 // outputs that no kernel will write are cleared, and one block lists the prompts' tiles.
 
-#include "cuda/chunk.cuh"
+#include "cuda/append.cuh"
 #include "cuda/prompts.cuh"
 
 namespace ortops::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kHeadsPerThread = 4;  // they share a token's lookups and angles
+constexpr int kCheckThreads = 1024;
 
-// A thread has one chunk of some heads of one token.
+// A thread has one part of one head of one token.
 struct AppendShape {
-  int lanes;  // for a head: a power of two, or whole warps
-  int head_sets;
-  int64_t threads;  // whole warps
+  int lanes_log2;   // for a head
+  int64_t threads;  // whole blocks
 };
 
-template <class T>
-ORTOPS_DEVICE void write_any(const Cache& cache, int slot, int head, int channel,
-                             const Chunk& chunk) {
-  if (cache.format == kFormatOf<T>) {
-    write_chunk<kFormatOf<T>, T>(cache, slot, head, channel, chunk);
-  } else if (cache.format == Format::kInt8) {
-    write_chunk<Format::kInt8, T>(cache, slot, head, channel, chunk);
-  } else if (cache.format == Format::kInt4) {
-    write_chunk<Format::kInt4, T>(cache, slot, head, channel, chunk);
-  } else {
-    write_chunk<Format::kFloat8E4M3, T>(cache, slot, head, channel, chunk);
+template <class T, Format kFormat>
+ORTOPS_DEVICE void append(const Job& p, const AppendShape& shape, int64_t thread) {
+  const unsigned row = thread >> shape.lanes_log2, lanes = 1 << shape.lanes_log2;
+  const int token = row / p.kv_heads;
+  const bool in_step = token < p.lengths.tokens;
+  // A kernel that checks the positions has waited for all inputs, and only the write depends on it.
+  const bool overlaps = p.lengths.bad_positions;
+  if (!overlaps) ptx::begin_kernel();
+  NewPart<T, kFormat> part(p, token, row % p.kv_heads, thread & (lanes - 1), lanes, in_step);
+  Sequence s;
+  if (!overlaps && in_step) s = owner_of(p, token);
+  part.transform(TableRows(p, s, token - s.first_token, overlaps ? in_step : owns(s, token)));
+  if (overlaps) {
+    ptx::begin_kernel();
+    if (in_step) s = owner_of(p, token);
   }
+  part.write(owns(s, token) ? write_slot(p, s, token - s.first_token) : kNoSlot);
 }
 
-template <class T>
-ORTOPS_DEVICE void append(const Job& p, const AppendShape& shape, uint64_t thread) {
-  const unsigned row = thread / shape.lanes;
-  const int channel = (thread - uint64_t{row} * shape.lanes) * 8;
-  const int token = row / shape.head_sets, first_head = row % shape.head_sets * kHeadsPerThread;
-  const bool in_step = token < p.lengths.tokens, has_value = p.new_value.data != nullptr;
-
-  const HeadTransform<T> transform(p, p.key_norm, channel, shape.lanes);
-  typename HeadTransform<T>::Input keys[kHeadsPerThread];
-  Chunk values[kHeadsPerThread];
-#pragma unroll
-  for (int i = 0; i < kHeadsPerThread; ++i) {
-    const int head = first_head + i;
-    const bool valid = in_step && head < p.kv_heads;
-    keys[i] = transform.fetch(p.new_key.data, p.new_key.index(token, head), valid);
-    values[i] = load_chunk(p.new_value.data, p.new_value.index(token, head) + channel,
-                           valid && has_value && channel < p.value_size);
-  }
-  const Sequence s = in_step ? owner_of(p, token) : Sequence{};
-  const bool owned = owns(s, token);
-  const auto angles = transform.fetch_angles(s, token - s.first_token, owned);
-  const int slot = owned ? write_slot(p, s, token - s.first_token) : kNoSlot;
-#pragma unroll
-  for (int i = 0; i < kHeadsPerThread; ++i) {
-    const int head = first_head + i;
-    const Chunk key = transform.apply(keys[i], angles);
-    if (head >= p.kv_heads) continue;
-    write_any<T>(p.key, slot, head, channel, key);
-    if (has_value) write_any<T>(p.value, slot, head, channel, values[i]);
-  }
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, 4)
+// The first block lists, the next ones append, and the rest clear: none waits for another's job.
+template <class T, Format kFormat>
+__global__ void __launch_bounds__(kThreads, 8)
     prepare_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
                    const AppendShape shape) {
+  const int64_t thread = thread_in_grid() - kThreads;
+  if (blockIdx.x > 0 && thread < shape.threads) return append<T, kFormat>(p, shape, thread);
   ptx::begin_kernel();
-  if (blockIdx.x == 0) {
-    if (prompts.tiles) list_prompt_tiles<kThreads>(p, prompts);
-    return;
+  if (blockIdx.x > 0) {
+    clear_unowned_outputs(p, thread - shape.threads, threads_in_grid() - kThreads - shape.threads);
+  } else if (prompts.tiles) {
+    list_prompt_tiles<kThreads>(p, prompts);
   }
-  const int64_t first = thread_in_grid() - kThreads, threads = threads_in_grid() - kThreads;
-  for (int64_t thread = first; thread < shape.threads; thread += threads)
-    append<T>(p, shape, thread);
-  if (prompts.tiles) clear_unowned_outputs(p, first, threads);
 }
 
 // A block for each sequence.
-__global__ void check_positions_kernel(const __grid_constant__ Job p, int32_t* bad_positions) {
+__global__ void __launch_bounds__(kCheckThreads)
+    check_positions_kernel(const __grid_constant__ Job p, int32_t* bad_positions) {
   ptx::begin_kernel();
   const Sequence s = read_lengths(p, blockIdx.x);
   bool bad = false;
+#pragma unroll 4
   for (int i = threadIdx.x; i < s.queries; i += blockDim.x)
     bad |= !is_table_row(p, s.first_token + i);
   bad = __syncthreads_or(bad);
@@ -126,19 +100,25 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on) {
   const int widest = greater(p.head_size, p.value_size);
   AppendShape shape{};
-  shape.lanes = widest <= 256 ? width_bucket(widest) / 8 : ceil_div(widest, 256) * 32;
-  shape.head_sets = ceil_div(p.kv_heads, kHeadsPerThread);
-  const int64_t threads = int64_t{p.lengths.tokens} * shape.head_sets * shape.lanes;
-  shape.threads = append ? ceil_div<int64_t>(threads, 32) * 32 : 0;
-  Geometry geometry = cover(threads, on, kThreads);
-  geometry.grid.x += 1;
+  while (kPartWidth << shape.lanes_log2 < widest) ++shape.lanes_log2;
+  const int64_t threads = int64_t{p.lengths.tokens} * p.kv_heads << shape.lanes_log2;
+  shape.threads = append ? ceil_div<int64_t>(threads, kThreads) * kThreads : 0;
+  const int64_t clearing = prompts.tiles ? ceil_div(p.lengths.tokens, kThreads) : 0;
+  const Geometry geometry{dim3(1 + shape.threads / kThreads + clearing), kThreads};
   with_type(p.format, [&](auto type) {
-    launch(prepare_kernel<decltype(type)>, geometry, on, p, prompts, shape);
+    using T = decltype(type);
+    const Format format = append ? p.key.format : p.format;
+    auto kernel = prepare_kernel<T, kFormatOf<T>>;
+    if (format == Format::kInt8) kernel = prepare_kernel<T, Format::kInt8>;
+    if (format == Format::kInt4) kernel = prepare_kernel<T, Format::kInt4>;
+    if (format == Format::kFloat8E4M3) kernel = prepare_kernel<T, Format::kFloat8E4M3>;
+    if (is_unsigned(format)) kernel = prepare_kernel<T, Format::kUInt8>;
+    launch(kernel, geometry, on, p, prompts, shape);
   });
 }
 
 void launch_check_positions(const Job& p, int32_t* bad_positions, const Context& on) {
-  launch(check_positions_kernel, {dim3(p.lengths.batch), 512}, on, p, bad_positions);
+  launch(check_positions_kernel, {dim3(p.lengths.batch), kCheckThreads}, on, p, bad_positions);
 }
 
 }  // namespace ortops::cuda

@@ -27,7 +27,7 @@ class Row {
     for (int c = lane_index(); c < p_.head_size; c += 32) squares += x_[c] * x_[c];
     const float inverse = 1.f / sqrtf(lane_sum(squares) / p_.head_size + norm.epsilon);
     for (int c = lane_index(); c < p_.head_size; c += 32) {
-      x_[c] = round_to(p_.format, x_[c] * inverse * (load(p_.format, norm.weight, c) + norm.shift));
+      x_[c] = rounded(x_[c] * inverse * (load_float(p_.format, norm.weight, c) + norm.shift));
     }
     __syncwarp();
   }
@@ -37,18 +37,19 @@ class Row {
     if (!rotary.cos) return;
     for (int i = lane_index(); i < rotary.pairs; i += 32) {
       const int64_t at = int64_t{rotary_row(p_, s, query, rotary.axis_of(i))} * rotary.pairs + i;
-      const float cos = load(p_.format, rotary.cos, at), sin = load(p_.format, rotary.sin, at);
+      const float cos = load_float(p_.format, rotary.cos, at),
+                  sin = load_float(p_.format, rotary.sin, at);
       float* first = x_ + rotary.offset + (rotary.interleaved ? 2 * i : i);
       float* second = first + (rotary.interleaved ? 1 : rotary.pairs);
       const float a = *first, b = *second;
-      *first = round_to(p_.format, a * cos - b * sin);
-      *second = round_to(p_.format, b * cos + a * sin);
+      *first = rounded(rounded(a * cos) - rounded(b * sin));
+      *second = rounded(rounded(b * cos) + rounded(a * sin));
     }
     __syncwarp();
   }
 
   ORTOPS_DEVICE void write_plain(Format format, void* target, int first, int width) const {
-    for (int c = lane_index(); c < width; c += 32) store(format, target, c, x_[first + c]);
+    for (int c = lane_index(); c < width; c += 32) store_float(format, target, c, x_[first + c]);
   }
 
   // Consumes the row's first `cache.width` channels.
@@ -73,6 +74,8 @@ class Row {
   }
 
  private:
+  ORTOPS_DEVICE float rounded(float x) const { return round_float(p_.format, x); }
+
   ORTOPS_DEVICE void to_code(const Cache& cache, Affine map, int c) {
     x_[c] = __uint_as_float(quantize(cache.format, map, x_[c]));
   }
@@ -89,11 +92,8 @@ class Row {
       for (int c = begin; c < end; c += lanes) low = fminf(low, x_[c]), high = fmaxf(high, x_[c]);
       const Affine map = cache.fit_group(-lane_max(-low, 1, lanes), lane_max(high, 1, lanes));
       for (int c = begin; c < end; c += lanes) to_code(cache, map, c);
-      if (group < cache.groups && lane_index() % lanes == 0) {
-        const int64_t at = cache.group_index(slot, head, group);
-        store(cache.group_format, cache.group_params, at, map.scale);
-        store(cache.group_format, cache.group_params, at + 1, map.offset);
-      }
+      if (group < cache.groups && lane_index() % lanes == 0)
+        cache.write_group(slot, head, group, map);
     }
   }
 
@@ -102,12 +102,14 @@ class Row {
 };
 
 // A token's rows are `kv_heads` of K, as many of V, and then `query_heads` of Q.
-__global__ void __launch_bounds__(kWarps * 32)
+__global__ void __launch_bounds__(kWarps * 32, 8)
     prepare_generic_kernel(const __grid_constant__ Job p, int kv_heads, int query_heads,
                            void* queries) {
   extern __shared__ float row_shared[];
   ptx::begin_kernel();
   Row row(p, row_shared + threadIdx.x / 32 * greater(p.head_size, p.value_size));
+  const float query_factor =
+      copysignf(1.f, p.scale) * (p.query_code_scale ? *p.query_code_scale : 1.f);
   const unsigned per_token = 2 * kv_heads + query_heads;
   for (uint64_t i = thread_in_grid() / 32; i < uint64_t{per_token} * p.lengths.tokens;
        i += threads_in_grid() / 32) {
@@ -118,8 +120,7 @@ __global__ void __launch_bounds__(kWarps * 32)
     const Tokens& source = is_key ? p.new_key : is_query ? p.query : p.new_value;
     if (!source.data) continue;
     row.read(is_query ? p.query_format : p.format, source, token, head,
-             is_value ? p.value_size : p.head_size,
-             is_query && p.query_code_scale ? *p.query_code_scale : 1.f);
+             is_value ? p.value_size : p.head_size, is_query ? query_factor : 1.f);
 
     const Sequence s = owner_of(p, token);
     if (!owns(s, token)) continue;

@@ -31,8 +31,8 @@ ORTOPS_DEVICE float full_score(const Job& p, const Sequence& s, RowPlace place, 
   const float score =
       p.softcap > 0.f ? p.softcap * tanhf(dot * p.scale / p.softcap) : dot * p.scale;
   if (!p.bias.data) return score;
-  return score + load(p.format, p.bias.data,
-                      p.bias.index(s.index, place.head, place.query) + s.origin + key);
+  return score + load_float(p.format, p.bias.data,
+                            p.bias.index(s.index, place.head, place.query) + s.origin + key);
 }
 
 ORTOPS_DEVICE RowTile make_row_tile(const Job& p, const Sequence& s, int first_row, int rows) {
@@ -48,8 +48,8 @@ struct Normalizer {
 };
 
 // The sink joins the softmax here, and so exactly once.
-ORTOPS_DEVICE Normalizer normalize(const Job& p, int head, float max, float sum) {
-  const float sink = p.sink(head) * kLog2E;
+ORTOPS_DEVICE Normalizer normalize(const Job& p, float sink, float max, float sum) {
+  sink *= kLog2E;
   const float top = pivot(fmaxf(max, sink));
   const float weight = ptx::exp2(max - top);
   const float denominator = sum * weight + ptx::exp2(sink - top);
@@ -57,19 +57,27 @@ ORTOPS_DEVICE Normalizer normalize(const Job& p, int head, float max, float sum)
           (top + __log2f(denominator)) * kLn2};
 }
 
-// Zeroes the outputs of padding and of sequences with a fault. `threads` threads call it.
-ORTOPS_DEVICE void clear_unowned_outputs(const Job& p, int64_t thread, int64_t threads) {
+// Zeroes the outputs of padding and of sequences with a fault. Whole warps call it; each lane looks
+// at a token, spread out so that a run of padding falls to many warps.
+ORTOPS_DEVICE void clear_unowned_outputs(const Job& p, int thread, int threads) {
   const int64_t bytes = bytes_of(p.format, int64_t{p.heads} * p.value_size);
-  for (int64_t token = thread / 32; token < p.lengths.tokens; token += threads / 32) {
-    if (owns(owner_of(p, token), token)) continue;
-    uint8_t* row = static_cast<uint8_t*>(p.output) + token * bytes;
-    if ((reinterpret_cast<uintptr_t>(row) | bytes) % 16 == 0) {
-      for (int i = lane_index(); i < bytes / 16; i += 32) reinterpret_cast<uint4*>(row)[i] = {};
-    } else {
-      for (int i = lane_index(); i < bytes; i += 32) row[i] = 0;
-    }
-    for (int head = lane_index(); p.lse && head < p.heads; head += 32) {
-      p.lse[token * p.heads + head] = -INFINITY;
+  const int warps = threads / 32;
+  for (int64_t first = thread / 32; first < p.lengths.tokens; first += threads) {
+    const int64_t mine = first + int64_t{lane_index()} * warps;
+    uint32_t unowned =
+        __ballot_sync(kAllLanes, mine < p.lengths.tokens && !owns(owner_of(p, mine), mine));
+    for (; unowned; unowned &= unowned - 1) {
+      const int64_t token = first + int64_t{__ffs(unowned) - 1} * warps;
+      uint8_t* row = static_cast<uint8_t*>(p.output) + token * bytes;
+      const bool wide = (reinterpret_cast<uintptr_t>(row) | bytes) % 16 == 0;
+#pragma unroll 1
+      for (int i = lane_index(); i < (wide ? bytes / 16 : bytes); i += 32) {
+        if (wide) reinterpret_cast<uint4*>(row)[i] = {};
+        if (!wide) row[i] = 0;
+      }
+#pragma unroll 1
+      for (int head = lane_index(); p.lse && head < p.heads; head += 32)
+        p.lse[token * p.heads + head] = -INFINITY;
     }
   }
 }

@@ -27,12 +27,13 @@ class Softmax {
   using Scores = float[kKeys / 8][4];
   using Weights = uint32_t[kKeys / 16][4];
 
+  // The warp has the tile's rows from `first_row` on.
   ORTOPS_DEVICE void start(const Job& p, const RowTile& tile, int first_row) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       // Rows past the tile's end repeat its last one, so that they never force a mask.
-      const int row = lesser(row_of(first_row, i), tile.rows - 1);
-      seen_[i] = visible_keys(p, tile.sequence, place_of(p, 0, tile.first_row + row).query);
+      const int row = tile.first_row + lesser(row_of(first_row, i), tile.rows - 1);
+      seen_[i] = visible_keys(p, tile.sequence, place_of(p, 0, row).query);
       max_[i] = -INFINITY;
       sum_[i] = 0.f;
     }
@@ -40,18 +41,18 @@ class Softmax {
 
   // What `cap` leaves to be multiplied; that happens in the exponent's own fma.
   ORTOPS_DEVICE static float factor_of(const Job& p) {
-    return (p.softcap > 0.f ? p.softcap : fabsf(p.scale)) * kLog2E;
+    return (p.softcap > 0.f ? p.softcap : p.scale) * kLog2E;
   }
 
   ORTOPS_DEVICE static void cap(const Job& p, Scores& scores) {
     if (!(p.softcap > 0.f)) return;
-    const float factor = __fdividef(fabsf(p.scale), p.softcap);
+    const float factor = __fdividef(p.scale, p.softcap);
     each(scores, [&](float& score, int, int) { score = ptx::tanh(score * factor); });
   }
 
   // Applies `factor_of` too.
-  ORTOPS_DEVICE void add_bias(const Job& p, const RowTile& tile, int kv_head, int first_row,
-                              int first_key, Scores& scores) const {
+  ORTOPS_DEVICE static void add_bias(const Job& p, const RowTile& tile, int kv_head, int first_row,
+                                     int first_key, Scores& scores) {
     const Sequence& s = tile.sequence;
     const int mine = first_key + lane_index() % 4 * 2;
     const T* rows[2];
@@ -64,15 +65,14 @@ class Softmax {
     }
     const float factor = factor_of(p);
     each(scores, [&](float& score, int i, int key) {
-      score = score * factor + (mine + key < seen_[i].end ? float(rows[i][key]) * kLog2E : 0.f);
+      score = score * factor + (mine + key < tile.keys.end ? float(rows[i][key]) * kLog2E : 0.f);
     });
   }
 
-  // Does work only on the edges of the mask.
-  ORTOPS_DEVICE void mask(Scores& scores, int first_key, const KeyBits<kKeys>& visible) const {
-    const bool inside = greater(seen_[0].begin, seen_[1].begin) <= first_key &&
-                        first_key + kKeys <= lesser(seen_[0].end, seen_[1].end);
-    if (__all_sync(kAllLanes, inside && visible.all())) return;
+  // Does work only on the edges of the mask. Only the first lane's `visible` counts.
+  ORTOPS_DEVICE void mask(int first_key, const KeyBits<kKeys>& visible, Scores& scores) const {
+    const bool inside = seen_[1].begin <= first_key && first_key + kKeys <= seen_[0].end;
+    if (__all_sync(kAllLanes, inside && (lane_index() > 0 || visible.all()))) return;
     uint32_t bits[2][KeyBits<kKeys>::kWords];
 #pragma unroll
     for (int e = 0; e < 2 * KeyBits<kKeys>::kWords; ++e) {
@@ -80,30 +80,51 @@ class Softmax {
       const auto from = [&](int key) {
         return __funnelshift_lc(0, ~0u, max(key - first_key - 32 * w, 0));
       };
-      bits[i][w] =
-          (visible.words[w] & from(seen_[i].begin) & ~from(seen_[i].end)) >> lane_index() % 4 * 2;
+      const uint32_t shown = __shfl_sync(kAllLanes, visible.words[w], 0);
+      bits[i][w] = (shown & from(seen_[i].begin) & ~from(seen_[i].end)) >> lane_index() % 4 * 2;
     }
     each(scores, [&](float& score, int i, int key) {
       if (!(bits[i][key / 32] >> key % 32 & 1)) score = -INFINITY;
     });
   }
 
-  // Turns scores into weights, and gives the factor that brings earlier sums to the new maximum.
-  ORTOPS_DEVICE void update(Scores& scores, float factor, float (&rescale)[2]) {
-    float top[2] = {-INFINITY, -INFINITY}, base[2];
-    each(scores, [&](float& score, int i, int) { top[i] = fmaxf(top[i], score); });
+  // A maximum only has to keep the weights in range, so it may lag by this much. Sums then seldom
+  // need rescaling.
+  static constexpr float kLag = 8.f;
+
+  // Raises the maxima to these scores' if one lags too far, and says so. `rescale` then has the
+  // factors that bring earlier sums along.
+  ORTOPS_DEVICE bool raise(const Scores& scores, float factor, float (&rescale)[2]) {
+    float parts[8];  // a row has four, so that no maximum waits for the one before
+#pragma unroll
+    for (int e = 0; e < kKeys / 2; ++e)
+      parts[e % 8] = e < 8 ? scores[e / 4][e % 4] : fmaxf(parts[e % 8], scores[e / 4][e % 4]);
+    float tops[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      top[i] = fmaxf(max_[i], lane_max(top[i], 1, 4) * factor);
-      base[i] = pivot(top[i]);
-      rescale[i] = ptx::exp2(max_[i] - base[i]);
-      max_[i] = top[i];
+      const float* own = parts + 2 * i;
+      tops[i] = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5])) * factor;
+      rescale[i] = 1.f;
+    }
+    if (!__any_sync(kAllLanes, (tops[0] > max_[0] + kLag) | (tops[1] > max_[1] + kLag)))
+      return false;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float top = fmaxf(max_[i], lane_max(tops[i], 1, 4));
+      rescale[i] = ptx::exp2(max_[i] - pivot(top));
+      max_[i] = top;
       sum_[i] *= rescale[i];
     }
+    return true;
+  }
+
+  // Follows `raise`.
+  ORTOPS_DEVICE void weigh(Scores& scores, float factor, Weights& weights) {
     each(scores, [&](float& score, int i, int) {
-      score = ptx::exp2(score * factor - base[i]);
+      score = ptx::exp2(score * factor - pivot(max_[i]));
       sum_[i] += score;
     });
+    narrow(scores, weights);
   }
 
   ORTOPS_DEVICE static void narrow(const Scores& scores, Weights& weights) {
@@ -119,12 +140,20 @@ class Softmax {
   // Writes the log-sum-exp, and gives the factors that normalize the output.
   ORTOPS_DEVICE void finish(const Job& p, const RowTile& tile, int kv_head, int first_row,
                             float (&factors)[2]) const {
+    if (!p.sinks && !p.zero_sink && !p.lse) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float sum = max_and_sum(i).y;
+        factors[i] = sum == 0.f ? 0.f : __fdividef(p.output_scale, sum);
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = row_of(first_row, i);
       const RowPlace place = place_of(p, kv_head, tile.first_row + row);
       const float2 state = max_and_sum(i);
-      const Normalizer normalizer = normalize(p, place.head, state.x, state.y);
+      const Normalizer normalizer = normalize(p, p.sink(place.head), state.x, state.y);
       factors[i] = normalizer.factor;
       if (p.lse && row < tile.rows && lane_index() % 4 == 0) {
         p.lse[int64_t{tile.sequence.first_token + place.query} * p.heads + place.head] =

@@ -7,12 +7,26 @@
 // go to `Split::partials`, and the join kernel, which walks the same line, finishes them.
 #pragma once
 
+#include "cuda/chunk.cuh"
 #include "cuda/result.cuh"
 
 namespace ortops::cuda {
 
 constexpr int kUnitOverhead = 2;  // chunks that starting and finishing a piece is worth
 constexpr int kSmallestShare = 2;
+
+// The whole line, cut as evenly as chunks allow. Equal sequences are then cut at their ends.
+struct Line {
+  uint64_t length;
+  uint32_t teams;  // that get a share
+
+  ORTOPS_DEVICE int64_t start_of(uint32_t team) const {
+    return length * lesser(team, teams) / teams;
+  }
+  ORTOPS_DEVICE int team_at(int64_t position) const {
+    return (uint64_t(position + 1) * teams - 1) / length;
+  }
+};
 
 struct Piece {
   RowTile tile;  // with this piece's keys
@@ -30,31 +44,45 @@ ORTOPS_DEVICE float* partial_states(const Split& split, int team, bool is_first)
   return split.partials + (int64_t{place} << split.tile_rows_log2) * split.state_width;
 }
 
+// Starts a piece's first keys on their way to L2.
+ORTOPS_DEVICE void prefetch_keys(const Job& p, const Split& split, const Piece& piece) {
+  const RowTile& tile = piece.tile;
+  const Cache& cache = threadIdx.x % 2 ? p.value : p.key;
+  if (p.latent && threadIdx.x % 2) return;
+  const int bytes = bytes_of(cache.format, cache.width);
+  const int end = lesser(tile.keys.end, tile.keys.begin + split.prefetched_keys);
+#pragma unroll 1
+  for (int key = tile.keys.begin + threadIdx.x / 2; key < end; key += blockDim.x / 2) {
+    const int slot = slot_of(p, tile.sequence, key);
+    if (slot == kNoSlot) continue;
+    const uint8_t* row = cache.row(slot, piece.kv_head);
+#pragma unroll 1
+    for (int byte = 0; byte < bytes; byte += 128) ptx::prefetch_line(row + byte);
+  }
+}
+
 // Lives in shared memory, and the whole block calls its methods.
 class SplitWalk {
  public:
-  ORTOPS_DEVICE void start(const Job& p, const Split& split) {
-    const int batch = p.lengths.batch;
-    const int run = batch <= blockDim.x ? 1 : ceil_div<unsigned>(batch, blockDim.x);
-    const int first = threadIdx.x * run, last = lesser(first + run, batch) - 1;
-    Load load{};
-    int64_t cost = 0;
+  ORTOPS_DEVICE void start(const Job& p, const Split& split) { deal(p, split, survey(p, split)); }
+
+  // Begins the kernel and starts the walk. Lengths are nearly always settled long before the
+  // previous kernel ends, so it finds the first piece and prefetches its keys ahead of the wait,
+  // and afterwards only confirms what it read.
+  ORTOPS_DEVICE void start_early(const Job& p, const Split& split) {
+    bool waited = p.lengths.batch > blockDim.x || p.mask.spans;
+    if (waited) ptx::begin_kernel();
+    Load guess{};
 #pragma unroll 1
-    for (int b = last; b >= first; --b) {
-      load = load_of(p, split, b);
-      cost += load.cost();
+    for (bool guessed = false;; guessed = waited = true) {
+      const Survey found = survey(p, split);
+      if (guessed && !__syncthreads_or(!(found.first == guess))) return;
+      deal(p, split, found);
+      if (has_piece()) prefetch_keys(p, split, piece());
+      if (waited) return;
+      guess = found.first;
+      ptx::begin_kernel();
     }
-    const Scan scan = block_scan(cost, lesser<int>(batch, blockDim.x));
-    const int64_t share =
-        greater<int64_t>(ceil_div<uint64_t>(scan.total, split.teams), kSmallestShare);
-    const int64_t position = share * blockIdx.y;
-    if (threadIdx.x == 0 && position >= scan.total) state().has_piece = false;
-    if (scan.before <= position && position < scan.before + cost) {
-      State found{load, scan.before, position, lesser(position + share, scan.total), share};
-      found.seek(p, split);
-      state() = found;
-    }
-    __syncthreads();
   }
 
   ORTOPS_DEVICE void advance(const Job& p, const Split& split) {
@@ -65,7 +93,7 @@ class SplitWalk {
 
   ORTOPS_DEVICE bool has_piece() { return state().has_piece; }
   ORTOPS_DEVICE const Piece& piece() { return state().piece; }
-  ORTOPS_DEVICE int64_t share() { return state().share; }
+  ORTOPS_DEVICE const Line& line() { return state().line; }
 
  private:
   struct Load {
@@ -73,7 +101,49 @@ class SplitWalk {
     int first_chunk, chunks, tiles, units;
 
     ORTOPS_DEVICE int64_t cost() const { return int64_t{units} * (chunks + kUnitOverhead); }
+
+    // The other fields follow from these.
+    ORTOPS_DEVICE bool operator==(const Load& other) const {
+      const Sequence &a = sequence, &b = other.sequence;
+      return (a.first_token == b.first_token) & (a.queries == b.queries) & (a.past == b.past) &
+             (a.total == b.total) & (a.origin == b.origin) & (a.first_slot == b.first_slot) &
+             (units == other.units);
+    }
   };
+
+  // A thread's run of sequences.
+  struct Survey {
+    Load first;
+    int64_t cost;
+  };
+
+  ORTOPS_DEVICE static Survey survey(const Job& p, const Split& split) {
+    const int batch = p.lengths.batch;
+    const int run = batch <= blockDim.x ? 1 : ceil_div<unsigned>(batch, blockDim.x);
+    const int first = threadIdx.x * run;
+    Survey found{};
+#pragma unroll 1
+    for (int b = lesser(first + run, batch) - 1; b >= first; --b) {
+      found.first = load_of(p, split, b);
+      found.cost += found.first.cost();
+    }
+    return found;
+  }
+
+  ORTOPS_DEVICE void deal(const Job& p, const Split& split, const Survey& mine) {
+    const Scan scan = block_scan(mine.cost, lesser<int>(p.lengths.batch, blockDim.x));
+    const Line line{
+        uint64_t(scan.total),
+        uint32_t(lesser<int64_t>(greater<int64_t>(scan.total / kSmallestShare, 1), split.teams))};
+    const int64_t position = line.start_of(blockIdx.y);
+    if (threadIdx.x == 0 && position >= scan.total) state().has_piece = false;
+    if (scan.before <= position && position < scan.before + mine.cost) {
+      State found{mine.first, scan.before, position, line.start_of(blockIdx.y + 1), line};
+      found.seek(p, split);
+      state() = found;
+    }
+    __syncthreads();
+  }
 
   ORTOPS_DEVICE static Load load_of(const Job& p, const Split& split, int b) {
     const Sequence s = sequence_at(p, b);
@@ -89,7 +159,8 @@ class SplitWalk {
 
   struct State {
     Load load;
-    int64_t load_start, position, end, share;
+    int64_t load_start, position, end;
+    Line line;
     Piece piece;
     bool has_piece;
 
@@ -98,6 +169,8 @@ class SplitWalk {
       while (position < end && !has_piece) {
         if (position < load_start + load.cost()) {
           has_piece = take_unit(p, split);
+        } else if (load.sequence.index + 1 == p.lengths.batch) {
+          return;  // an early read met lengths that were changing
         } else {
           load_start += load.cost();
           load = load_of(p, split, load.sequence.index + 1);
@@ -137,60 +210,111 @@ class SplitWalk {
   alignas(State) uint8_t bytes_[sizeof(State)];
 };
 
-// Four channels of one row's softmax state. In memory a row is its weighted sum of values, then the
-// maximum and the sum of weights.
+// kCount channels of one row's softmax state. In memory a row is its weighted sum of values, then
+// the maximum and the sum of weights.
+template <int kCount>
 struct StateSlice {
-  float4 value{};
+  float values[kCount] = {};
   float max = -INFINITY;
   float sum = 0.f;
 
   ORTOPS_DEVICE static StateSlice load(const float* row, int channel, int stats) {
+    StateSlice slice;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(row + channel + i);
+      memcpy(slice.values + i, &four, sizeof(four));
+    }
     const float2 max_and_sum = *reinterpret_cast<const float2*>(row + stats);
-    return {*reinterpret_cast<const float4*>(row + channel), max_and_sum.x, max_and_sum.y};
+    slice.max = max_and_sum.x;
+    slice.sum = max_and_sum.y;
+    return slice;
   }
 
-  ORTOPS_DEVICE void absorb(const StateSlice& other) {
-    const float top = fmaxf(max, other.max);
-    const float a = ptx::exp2(max - pivot(top)), b = ptx::exp2(other.max - pivot(top));
-    value = {a * value.x + b * other.value.x, a * value.y + b * other.value.y,
-             a * value.z + b * other.value.z, a * value.w + b * other.value.w};
-    sum = a * sum + b * other.sum;
+  template <int kOthers>
+  ORTOPS_DEVICE void absorb(const StateSlice (&others)[kOthers]) {
+    float top = max;
+#pragma unroll
+    for (const StateSlice& other : others) top = fmaxf(top, other.max);
+    const float own = ptx::exp2(max - pivot(top));
     max = top;
+    sum *= own;
+#pragma unroll
+    for (float& value : values) value *= own;
+#pragma unroll
+    for (const StateSlice& other : others) {
+      const float weight = ptx::exp2(other.max - pivot(top));
+      sum += weight * other.sum;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] += weight * other.values[i];
+    }
+  }
+
+  // Absorbs load(k) for k = first, first + step, .. below `end`, kInFlight at a time.
+  template <int kInFlight, class Load>
+  ORTOPS_DEVICE void gather(int first, int end, int step, Load load) {
+#pragma unroll 1
+    for (int k = first; k < end; k += kInFlight * step) {
+      StateSlice loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (k + i * step < end) loaded[i] = load(k + i * step);
+      }
+      absorb(loaded);
+    }
   }
 };
 
-template <Format kFormat>
-ORTOPS_DEVICE void store_channels(const Job& p, int token, int head, int channel,
-                                  const float (&values)[4]) {
-  const int64_t at = (int64_t{token} * p.heads + head) * p.value_size + channel;
-  float gates[4] = {1.f, 1.f, 1.f, 1.f};
+// Where a state slice ends up. Making one reads only the operator's inputs.
+template <int kCount>
+class OutputSlice {
+ public:
+  ORTOPS_DEVICE OutputSlice(const Job& p, const Piece& piece, int row, int channel)
+      : p_(p), channel_(channel) {
+    const RowPlace place = place_of(p, piece.kv_head, piece.tile.first_row + row);
+    const int token = piece.tile.sequence.first_token + place.query;
+    row_ = token * p.heads + place.head;
+    sink_ = p.sink(place.head);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (!p.gate.data || channel + i >= p.value_size) continue;
-    gates[i] = sigmoid(load(kFormat, p.gate.data, p.gate.index(token, head) + channel + i));
-  }
+    for (float& gate : gates_) gate = 1.f;
+    if (!p.gate.data) return;
+    const int64_t at = p.gate.index(token, place.head);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (channel + i < p.value_size) store(kFormat, p.output, at + i, values[i] * gates[i]);
+    for (int i = 0; i < kCount; ++i)
+      gates_[i] = load_float(p.format, p.gate.data, at + lesser(channel + i, p.value_size - 1));
+#pragma unroll
+    for (float& gate : gates_) gate = sigmoid(gate);
   }
-}
 
-ORTOPS_DEVICE void store_output(const Job& p, const Piece& piece, int row, int channel,
-                                const StateSlice& state) {
-  const RowPlace place = place_of(p, piece.kv_head, piece.tile.first_row + row);
-  const int token = piece.tile.sequence.first_token + place.query;
-  const auto [factor, lse] = normalize(p, place.head, state.max, state.sum);
-  const float values[4] = {state.value.x * factor, state.value.y * factor, state.value.z * factor,
-                           state.value.w * factor};
-  if (p.format == Format::kFloat32) {
-    store_channels<Format::kFloat32>(p, token, place.head, channel, values);
-  } else if (p.format == Format::kFloat16) {
-    store_channels<Format::kFloat16>(p, token, place.head, channel, values);
-  } else {
-    store_channels<Format::kBFloat16>(p, token, place.head, channel, values);
+  ORTOPS_DEVICE void store(StateSlice<kCount> state) const {
+    const Normalizer normalizer = normalize(p_, sink_, state.max, state.sum);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) state.values[i] *= normalizer.factor * gates_[i];
+    const int64_t at = int64_t{row_} * p_.value_size + channel_;
+    if (p_.format != Format::kFloat32 &&
+        (reinterpret_cast<uintptr_t>(p_.output) | p_.value_size * 2) % 8 == 0) {
+      const auto pair = [&](int i) {
+        const float low = state.values[i], high = state.values[i + 1];
+        return p_.format == Format::kFloat16 ? pack<Half>(low, high) : pack<BFloat>(low, high);
+      };
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4)
+        static_cast<uint2*>(p_.output)[(at + i) >> 2] = {pair(i), pair(i + 2)};
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (channel_ + i < p_.value_size)
+          store_float(p_.format, p_.output, at + i, state.values[i]);
+      }
+    }
+    if (p_.lse && channel_ == 0) p_.lse[row_] = normalizer.lse;
   }
-  if (p.lse && channel == 0) p.lse[int64_t{token} * p.heads + place.head] = lse;
-}
+
+ private:
+  const Job& p_;
+  int row_, channel_;
+  float sink_, gates_[kCount];
+};
 
 // States in shared memory, one set for each warp that has seen a part of the piece's keys.
 struct WarpStates {
@@ -210,16 +334,15 @@ ORTOPS_DEVICE void finish_piece(const Job& p, const Split& split, const Piece& p
     const int row = i / slices, channel = i % slices * 4;
     if (channel >= p.value_size) continue;
     const float* source = warps.first + row * (warps.width + 4);
-    StateSlice state = StateSlice::load(source, channel, warps.width);
-#pragma unroll 1
-    for (int w = 1; w < warps.count; ++w) {
-      state.absorb(StateSlice::load(source + w * warps.stride, channel, warps.width));
-    }
+    StateSlice<4> state;
+    state.gather<8>(0, warps.count, 1, [&](int w) {
+      return state.load(source + w * warps.stride, channel, warps.width);
+    });
     if (piece.is_whole) {
-      store_output(p, piece, row, channel, state);
+      OutputSlice<4>(p, piece, row, channel).store(state);
     } else {
       float* target = partials + row * split.state_width;
-      *reinterpret_cast<float4*>(target + channel) = state.value;
+      *reinterpret_cast<float4*>(target + channel) = bit_cast<float4>(state.values);
       if (channel == 0) *reinterpret_cast<float2*>(target + stats) = {state.max, state.sum};
     }
   }

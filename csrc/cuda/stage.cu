@@ -7,12 +7,10 @@
 namespace ortops::cuda {
 namespace {
 
-// Eight codes of b bits are b bytes.
 template <class T, Format kFormat>
 ORTOPS_DEVICE Chunk read_chunk(const Cache& cache, int slot, int head, int channel) {
   constexpr int kBits = bits_of(kFormat);
-  using Word = std::conditional_t<kBits == 8, uint64_t, uint32_t>;
-  const Word word = reinterpret_cast<const Word*>(cache.row(slot, head))[channel / 8];
+  const auto word = reinterpret_cast<const CodeWord<kFormat>*>(cache.row(slot, head))[channel / 8];
   const Affine first = cache.affine(slot, head, channel);
   return make_chunk<T>([&](int i) {
     const float scale =
@@ -51,7 +49,7 @@ ORTOPS_DEVICE Chunk read_any(const Cache& cache, int slot, int head, int channel
 
 // A warp for each key of each prompt in turn.
 template <class T>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(256, 4)
     stage_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts) {
   ptx::begin_kernel();
   const int warps = threads_in_grid() / 32;

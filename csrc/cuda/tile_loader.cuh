@@ -57,27 +57,34 @@ class TileLoad {
     const int key = first_key + lane_index() * cache.box_rows;
     const bool has_box = lane_index() * cache.box_rows < kKeys;
     slot_ = s.first_slot + key;
-    bool plain = !p.mask.keys && in_use.begin <= first_key && first_key + kKeys <= in_use.end;
+    // Staged keys come from blocks that may be unmapped.
+    bool has_gaps = p.lengths.layout == Layout::kPaged;
     if (cache.paged) {
-      slot_ = has_box && key < in_use.end ? slot_of(p, s, key) : kNoSlot;
-      plain &= !__any_sync(kAllLanes, has_box && slot_ == kNoSlot);
+      const bool wanted = has_box && key < in_use.end;
+      slot_ = wanted ? slot_of(p, s, key) : kNoSlot;
+      has_gaps = __any_sync(kAllLanes, wanted && slot_ == kNoSlot);
       if (slot_ == kNoSlot) slot_ = p.paging.slots;  // outside the tensor
-    } else {
-      plain &= p.lengths.layout != Layout::kPaged;  // staged from blocks that may be unmapped
     }
-    bool seen[KeyBits<kKeys>::kWords];
+
+    constexpr int kWords = KeyBits<kKeys>::kWords;
+    const int mine = first_key + lane_index();
+    const uint8_t* mask = p.mask.keys + s.index * p.mask.key_stride + s.origin + mine;
+    uint32_t seen = 0;  // bit w is about key `mine + 32w`
 #pragma unroll
-    for (int w = 0; w < KeyBits<kKeys>::kWords; ++w) {
-      const int mine = first_key + w * 32 + lane_index();
-      seen[w] = plain || (in_use.contains(mine) && read_slot(p, s, mine) != kNoSlot);
+    for (int w = 0; w < kWords; ++w) {
+      const bool used = in_use.contains(mine + w * 32);
+      seen |= ((used & (p.mask.keys != nullptr) ? mask[w * 32] : used) != 0) << w;
+    }
+#pragma unroll 1
+    for (int w = 0; w < kWords && has_gaps; ++w) {
+      if (seen >> w & 1 && slot_of(p, s, mine + w * 32) == kNoSlot) seen ^= 1 << w;
     }
 #pragma unroll
-    for (int w = 0; w < KeyBits<kKeys>::kWords; ++w)
-      visible.words[w] = __ballot_sync(kAllLanes, seen[w]);
+    for (int w = 0; w < kWords; ++w) visible.words[w] = __ballot_sync(kAllLanes, seen >> w & 1);
   }
 
   // Counts as one arrival at `landed`.
-  template <int kWidth>
+  template <bool kReadOnce = false, int kWidth>
   ORTOPS_DEVICE void start(Tile<kKeys, kWidth>& tile, int head, ptx::Barrier& landed) const {
     if (lane_index() == 0) landed.arrive_expecting(sizeof(tile));
     __syncwarp();
@@ -85,8 +92,8 @@ class TileLoad {
     if (row < kKeys) {
 #pragma unroll
       for (int slab = 0; slab < tile.kSlabs; ++slab) {
-        ptx::load_box(tile.address() + slab * tile.kSlabBytes + row * kSlabRowBytes, cache_.map,
-                      slab * kSlabWidth, slot_, head, landed);
+        ptx::load_box<kReadOnce>(tile.address() + slab * tile.kSlabBytes + row * kSlabRowBytes,
+                                 cache_.map, slab * kSlabWidth, slot_, head, landed);
       }
     }
     __syncwarp();

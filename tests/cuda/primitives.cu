@@ -139,6 +139,39 @@ __global__ void barrier_phases() {
   }
 }
 
+// What a kernel read before its wait must not hide, in a cache, what the previous one wrote later.
+__device__ int message;
+
+__global__ void late_writer() {
+  ptx::begin_kernel();
+  for (const long long start = clock64(); clock64() - start < 1000000;) {
+  }
+  ++message;
+}
+
+__global__ void early_reader(const int* address, int expected) {
+  const int early = *address;
+  ptx::begin_kernel();
+  expect(early <= expected && *address == expected);
+}
+
+void run_early_reads() {
+  struct DefaultStream final : Resources {
+    void* scratch(size_t) override { return nullptr; }
+    void* stream() override { return nullptr; }
+    void parallel_for(size_t, const std::function<void(size_t)>&) override {}
+  } resources;
+  Device device;
+  device.hopper = true;
+  void* address = nullptr;
+  cudaGetSymbolAddress(&address, message);
+  for (int round = 1; round <= 20; ++round) {
+    launch(late_writer, {dim3(1), 1}, {device, resources});
+    launch(early_reader, {dim3(64), 32}, {device, resources}, static_cast<const int*>(address),
+           round);
+  }
+}
+
 int main() {
   int failures = 0;
   const auto run = [&](const char* name, auto launch) {
@@ -152,6 +185,7 @@ int main() {
   };
   run("barrier phases", [] { barrier_phases<<<1, 64>>>(); });
   run("box load", run_box_load);
+  run("early reads", run_early_reads);
   run("mma, transposed", [] { transposed_product<false><<<1, 128>>>(); });
   run("mma", [] { plain_product<false><<<1, 128>>>(); });
   run("wgmma, transposed", [] { transposed_product<true><<<1, 128>>>(); });

@@ -18,4 +18,4 @@ def test_hopper_primitives(gpu, tmp_path):
     subprocess.run(["nvcc", *flags, HERE / "primitives.cu", "-o", program], check=True)
     result = subprocess.run([program], capture_output=True, text=True, timeout=60, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(": 0 mismatches") == 6
+    assert result.stdout.count(": 0 mismatches") == 7

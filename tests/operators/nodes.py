@@ -92,6 +92,9 @@ class Node:
     def model(self):
         """A model of this node alone, which takes any sizes."""
         inputs = [value_info(name, x.dtype, x.ndim) for name, x in self.inputs.items()]
+        if self.domain != "ortops":  # ORT's inference refuses a packed query of unknown width
+            query = inputs[list(self.inputs).index("query")]
+            query.type.tensor_type.shape.dim[-1].dim_value = self.inputs["query"].shape[-1]
         outputs = [value_info(name, t, len(shape)) for name, (shape, t) in self.outputs.items()]
         return make_model([self.proto()], inputs, outputs, self.domain)
 

@@ -76,7 +76,8 @@ DECODE = {
     **one("dense", "left-padding", CONTEXTS, key_mask="left", rotary=64),
     **one("dense", "holes-nan", VERIFY, key_mask="holes", poison=True, lse=True),
     **one("dense", "bias", VERIFY, bias="bnsk", softcap=5.0, sink="smooth"),
-    **one("dense", "shared-kv", VERIFY, shared_kv=True, rotary=64),
+    **one("dense", "shared-kv", VERIFY, shared_kv=True, rotary=64, norm="q"),
+    **one("paged", "read-only", VERIFY, read_only=True, rotary=64, norm="q", position_ids=True),
     **one("dense", "window-cache", VERIFY, window=100, window_rows=128, rotary=64),
     **one("paged", "unmapped-nan", CONTEXTS, unmapped=True, poison=True, lse=True),
     **one("paged", "slots", VERIFY, slot_mapping="odd", rotary=32, rotary_offset=32),
@@ -133,6 +134,17 @@ PREFILL = {
     **both("long-past", ((2500, 140),), heads=(2, 1), dim=128),
     **both("many-tiles", prompts(*[130, 257, 141] * 3), heads=(16, 8), dim=16, dtype="fp16"),
     **one("paged", "many-tiles-d128", prompts(*[130] * 10), heads=(8, 8), dim=128),
+    **one(  # six items for each block of an H100
+        "paged",
+        "many-rounds",
+        prompts(*[70, 33] * 20),
+        heads=(32, 8),
+        dim=72,
+        gate=True,
+        norm="qk",
+        rotary=64,
+        mrope="interleaved",
+    ),
     **both("mixed", MIXED, heads=(4, 1), dim=128, rotary=128, lse=True),
     **one("paged", "mixed-b256", MIXED, block=256, dtype="fp16", tight=True, sink="heads"),
     **one("paged", "mixed-batch", (*scattered(150, 90), (20, 280)), rotary=64),
@@ -265,7 +277,9 @@ def test_decode(case, device):
 
 
 PREFILL_GRID = grid(
-    PREFILL, "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope"
+    PREFILL,
+    "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
+    "paged-uint4 paged-many-tiles-d128",
 )
 
 

@@ -59,6 +59,31 @@ ORTOPS_DEVICE void copy_async(uint32_t target, const void* source, bool valid) {
   }
 }
 
+ORTOPS_DEVICE uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// `copy_async` for 16 bytes that are read once, and should not push anything else out of L2.
+// `target` must come from `keep`: given one with a uniform part, ptxas 13.0 emits an illegal
+// instruction.
+ORTOPS_DEVICE void stream_async(uint32_t target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
+               "l"(source), "r"(valid ? 16 : 0), "l"(evict_first_policy())
+               : "memory");
+}
+
+ORTOPS_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Pins a value to this place. The compiler can then neither recompute it in a later loop, nor hoist
+// what follows from it out of this one.
+ORTOPS_DEVICE uint32_t keep(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % 32);
+}
+
 ORTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -102,6 +127,12 @@ ORTOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
     ORTOPS_MMA("bf16");
   }
 #undef ORTOPS_MMA
+}
+
+// (a & mask) | b in one instruction, where the compiler would spend one on each constant.
+ORTOPS_DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
 }
 
 ORTOPS_DEVICE float exp2(float x) {

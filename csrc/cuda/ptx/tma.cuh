@@ -61,14 +61,26 @@ ORTOPS_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// What lies outside the tensor arrives as zeros.
+// The same for its writes to global memory.
+ORTOPS_DEVICE void fence_async_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// What lies outside the tensor arrives as zeros. What is read once is the first to leave L2.
+template <bool kReadOnce>
 ORTOPS_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int x, int y, int z,
                             Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(landed.address())
-      : "memory");
+#define ORTOPS_LOAD_BOX(HINT, POLICY)                                                              \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" HINT  \
+               " [%0], [%1, {%2, %3, %4}], [%5]" POLICY ";" ::"r"(target),                         \
+               "l"(&map), "r"(x), "r"(y), "r"(z), "r"(landed.address()), "l"(evict_first_policy()) \
+               : "memory")
+  if constexpr (kReadOnce) {
+    ORTOPS_LOAD_BOX(".L2::cache_hint", ", %6");
+  } else {
+    ORTOPS_LOAD_BOX("", "");
+  }
+#undef ORTOPS_LOAD_BOX
 }
 
 ORTOPS_DEVICE void prefetch_map(const CUtensorMap& map) {

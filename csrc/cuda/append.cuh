@@ -1,0 +1,130 @@
+// New keys and values go to the cache, by the lanes and parts of heads.cuh. kFormat is the cache's:
+// T itself, codes with fixed scales, or any unsigned format for groups of 4-bit or 8-bit codes.
+#pragma once
+
+#include "cuda/heads.cuh"
+
+namespace ortops::cuda {
+
+template <Format kFormat, class T>
+ORTOPS_DEVICE void write_chunk(const Cache& cache, int slot, int head, int channel,
+                               const Chunk& chunk) {
+  if (slot == kNoSlot || channel >= cache.width) return;
+  constexpr int kBits = bits_of(kFormat);
+  if constexpr (kBits == 16) {
+    store_chunk(cache.row(slot, head) + channel * 2, chunk);
+  } else {
+    CodeWord<kFormat> word = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float scale = cache.fixed_scale(head, channel + i);
+      const float code = scale == 0.f ? 0.f : __fdividef(channel_of<T>(chunk, i), scale);
+      word |= CodeWord<kFormat>{encode(kFormat, code)} << kBits * i;
+    }
+    reinterpret_cast<CodeWord<kFormat>*>(cache.row(slot, head))[channel / 8] = word;
+  }
+}
+
+// A group is whole chunks, but rotary decides which lanes have them.
+template <class T>
+ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head,
+                                const HeadTransform<T>& layout, const HeadPart& part) {
+  const uint32_t empty = pack<T>(-INFINITY, -INFINITY);
+  uint32_t own[2], spans[2] = {};  // pairs of -min and max
+  int groups[2];
+#pragma unroll
+  for (int c = 0; c < 2; ++c) {
+    float low = INFINITY, high = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      low = fminf(low, channel_of<T>(part.chunks[c], i));
+      high = fmaxf(high, channel_of<T>(part.chunks[c], i));
+    }
+    own[c] = pack<T>(-low, high);
+    groups[c] = layout.channel(c) < cache.width ? layout.channel(c) / cache.group_size : -1;
+  }
+#pragma unroll 1
+  for (int group = 0; group < cache.groups; ++group) {
+    uint32_t span =
+        pair_max<T>(groups[0] == group ? own[0] : empty, groups[1] == group ? own[1] : empty);
+    for (int bit = 1; bit < layout.lanes(); bit *= 2)
+      span = pair_max<T>(span, __shfl_xor_sync(kAllLanes, span, bit));
+    if (groups[0] == group) spans[0] = span;
+    if (groups[1] == group) spans[1] = span;
+  }
+#pragma unroll
+  for (int c = 0; c < 2; ++c) {
+    if (slot == kNoSlot || groups[c] < 0) continue;
+    const int channel = layout.channel(c), bits = cache.format == Format::kUInt8 ? 8 : 4;
+    const float2 span = unpack<T>(spans[c]);
+    const Affine map = cache.fit_group(-span.x, span.y);
+    uint64_t word = 0;
+#pragma unroll
+    for (int i = 7; i >= 0; --i) {
+      const float above = channel_of<T>(part.chunks[c], i) - map.offset;
+      const float code = map.scale == 0.f ? 0.f : __fdividef(above, map.scale);
+      word = word << bits | round_into(code, 0.f, (1 << bits) - 1);
+    }
+    uint8_t* row = cache.row(slot, head);
+    if (bits == 8) reinterpret_cast<uint64_t*>(row)[channel / 8] = word;
+    if (bits == 4) reinterpret_cast<uint32_t*>(row)[channel / 8] = word;
+    if (channel == groups[c] * cache.group_size) cache.write_group(slot, head, groups[c], map);
+  }
+}
+
+// One part of one head of a new token's K and V. Making it starts the loads.
+template <class T, Format kFormat>
+class NewPart {
+ public:
+  ORTOPS_DEVICE NewPart(const Problem& p, int token, int head, int part, int lanes, bool valid)
+      : p_(p), transform_(p, p.key_norm, part, lanes), head_(head) {
+    key_[0] =
+        transform_.fetch(p.new_key.data, p.new_key.index(token, head), valid ? p.head_size : 0);
+    value_ = transform_.fetch(p.new_value.data, p.new_value.index(token, head),
+                              valid && p.new_value.data ? p.value_size : 0);
+  }
+
+  ORTOPS_DEVICE void transform(const TableRows& table_rows) { transform_.apply(key_, table_rows); }
+
+  ORTOPS_DEVICE void write(int slot) const {
+    store(p_.key, slot, key_[0]);
+    if (p_.new_value.data) store(p_.value, slot, value_);
+  }
+
+ private:
+  ORTOPS_DEVICE void store(const Cache& cache, int slot, const HeadPart& part) const {
+    if constexpr (is_unsigned(kFormat)) {
+      write_groups(cache, slot, head_, transform_, part);
+    } else {
+#pragma unroll
+      for (int c = 0; c < 2; ++c)
+        write_chunk<kFormat, T>(cache, slot, head_, transform_.channel(c), part.chunks[c]);
+    }
+  }
+
+  const Problem& p_;
+  const HeadTransform<T> transform_;
+  int head_;
+  HeadPart key_[1], value_;
+};
+
+// Writes those of a sequence's new tokens that lie in `keys`, to the block table's slots. Whole
+// warps call it, `threads` in all. A block that appends the keys it is about to read waits for no
+// other; blocks with other rows of the same head write the same bytes.
+template <class T, Format kFormat, int kLanes>
+ORTOPS_DEVICE void append_within(const Problem& p, const Sequence& s, KeyRange keys, int head,
+                                 int thread, int threads) {
+  const int end = keys.end - s.past;
+#pragma unroll 1
+  for (int first = greater(keys.begin - s.past, 0); first < end; first += threads / kLanes) {
+    const int query = first + thread / kLanes;
+    const bool real = query < end;
+    const TableRows table_rows(p, s, query, real);
+    NewPart<T, kFormat> part(p, s.first_token + query, head, thread % kLanes, kLanes, real);
+    const Entry entry = real ? entry_of(p, s, s.past + query) : Entry{};
+    part.transform(table_rows);
+    part.write(real ? slot_of(p, entry) : kNoSlot);
+  }
+}
+
+}  // namespace ortops::cuda

@@ -1,0 +1,41 @@
+// A ring of buffers between producers and consumers on Hopper. Uses are numbered from 0.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/warp.cuh"
+
+namespace ortops::cuda {
+
+template <class Buffer, int kStages>
+struct Ring {
+  Buffer buffers[kStages];
+
+  ORTOPS_DEVICE Buffer& operator[](unsigned use) { return buffers[use % kStages]; }
+};
+
+// kReaders lanes of each consuming warp touch a buffer, and each of those releases it.
+template <int kStages, int kReaders>
+class RingBarriers {
+ public:
+  ORTOPS_DEVICE void init(int producer_threads, int consumer_warps) {
+    for (ptx::Barrier& barrier : full_) barrier.init(producer_threads);
+    for (ptx::Barrier& barrier : empty_) barrier.init(consumer_warps * kReaders);
+  }
+
+  ORTOPS_DEVICE ptx::Barrier& filled(unsigned use) { return full_[use % kStages]; }
+  ORTOPS_DEVICE void wait_until_full(unsigned use) { filled(use).wait(use / kStages); }
+  ORTOPS_DEVICE void wait_until_free(unsigned use) {
+    empty_[use % kStages].wait(use / kStages - 1);
+  }
+  ORTOPS_DEVICE void wait_until_released(unsigned use) { wait_until_free(use + kStages); }
+
+  ORTOPS_DEVICE void release(unsigned use) {
+    __syncwarp();
+    if (lane_index() < kReaders) empty_[use % kStages].arrive();
+  }
+
+ private:
+  ptx::Barrier full_[kStages], empty_[kStages];
+};
+
+}  // namespace ortops::cuda
