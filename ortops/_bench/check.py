@@ -98,8 +98,9 @@ def _norm_and_rotate(
         axis = torch.where(pair < 3 * attributes["mrope_sections"][1], pair % 3, 0)
         rows = shared["position_ids"].flatten(1)[axis][:, tokens].T
     cos, sin = (shared[name][rows, pair].float()[:, None] for name in ("cos", "sin"))
-    before, a, b = x.split([attributes.get("rotary_offset", 0), len(pair), len(pair)], -1)
-    return torch.cat([before, a * cos - b * sin, b * cos + a * sin], -1)
+    start = attributes.get("rotary_offset", 0)
+    before, a, b, after = x.tensor_split([start + count * len(pair) for count in range(3)], -1)
+    return torch.cat([before, a * cos - b * sin, b * cos + a * sin, after], -1)
 
 
 def _attend(

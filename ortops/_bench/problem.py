@@ -36,7 +36,7 @@ class Problem:
         batch, most_new = len(work.lengths), int(self._new.max())
         self.tokens = (int(self._new.sum()),) if work.block_size else (batch, most_new)
 
-        angles = 6.28 * torch.rand(self._longest, 32 if work.latent else work.head_size // 2)
+        angles = 6.28 * torch.rand(self._longest, (work.rotary or work.head_size) // 2)
         self.shared = {
             "query": self.normal(*self.tokens, work.heads * work.head_size * (1 + work.gated)),
             "key": self.normal(*self.tokens, work.kv_heads * work.head_size),

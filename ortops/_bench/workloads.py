@@ -29,6 +29,7 @@ class Workload:
     dtype: str = "bfloat16"
     block_size: int = 0  # 0 means GroupQueryAttention, anything else PagedAttention
     cache: str = ""  # a key of _CACHE_BYTES, or the activations' type if empty
+    rotary: int = 0  # channels that turn, if not all
     window: int = -1
     softcap: float = 0.0
     latent: bool = False
@@ -107,8 +108,8 @@ LAYERS = (
     Workload("paged-prefill-b256", prefill(4, 2048), block_size=256),
     Workload("paged-mixed-b16", _MIXED, block_size=16),
     Workload("paged-mixed-b256", _MIXED, block_size=256),
-    Workload("mla-16-heads", decode(32, 4096), 16, 1, 576, block_size=64, latent=True),
-    Workload("mla-128-heads", decode(32, 4096), 128, 1, 576, block_size=64, latent=True),
+    Workload("mla-16-heads", decode(32, 4096), 16, 1, 576, block_size=64, rotary=64, latent=True),
+    Workload("mla-128-heads", decode(32, 4096), 128, 1, 576, block_size=64, rotary=64, latent=True),
 )
 
 CPU_LAYERS = (
@@ -117,11 +118,11 @@ CPU_LAYERS = (
 )
 
 
-def _family(twin: str, **variants: dict[str, Any]) -> list[Workload]:
-    """A workload of LAYERS, followed by copies that each differ from it in one way."""
-    plain = next(workload for workload in LAYERS if workload.name == twin)
+def _family(twin: str | Workload, **variants: dict[str, Any]) -> list[Workload]:
+    """A workload, or the name of one in LAYERS, and copies that each differ from it in one way."""
+    plain = twin if isinstance(twin, Workload) else next(w for w in LAYERS if w.name == twin)
     return [plain] + [
-        replace(plain, name=f"{twin}/{label.replace('_', '-')}", twin=twin, **changes)
+        replace(plain, name=f"{plain.name}/{label.replace('_', '-')}", twin=plain.name, **changes)
         for label, changes in variants.items()
     ]
 
@@ -136,6 +137,8 @@ _FEATURES: dict[str, dict[str, Any]] = {
 }
 _HEAD_SIZES = {f"d{size}": {"head_size": size} for size in (64, 80, 96, 192, 256)}
 _SM80 = {"force_sm80": True}
+_GATED = {"gate_norm_mrope": _FEATURES["gate_norm_mrope"]}
+_QWEN: dict[str, Any] = {"heads": 16, "kv_heads": 4, "head_size": 256, "rotary": 64}
 
 VARIANTS = (
     *_family("decode-1x1k", capacity_32k={"capacity": 32768}, at_300={"lengths": decode(1, 300)}),
@@ -172,9 +175,12 @@ VARIANTS = (
         int4={"cache": "int4"},
         sm80=_SM80,
     ),
-    *_family("prefill-8k", sm80=_SM80),
+    *_family("prefill-8k", **_GATED, sm80=_SM80),
+    *_family("prefill-d256-softcap", **_GATED),
+    *_family(Workload("qwen3.5-prefill-4k", prefill(1, 4096), **_QWEN), **_GATED),
+    *_family(Workload("qwen3.5-decode-8x4k", decode(8, 4096), **_QWEN), **_GATED),
     *_family("prefill-d64", sm80=_SM80),
-    *_family("prefill-window", gate_norm_mrope=_FEATURES["gate_norm_mrope"], sm80=_SM80),
+    *_family("prefill-window", **_GATED, sm80=_SM80),
     *_family("chunk-512-on-8k", int8={"cache": "int8"}, sm80=_SM80),
     *_family(
         "paged-decode-b16",
