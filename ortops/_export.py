@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+from ortops._bfloat16 import widen_forbidden_nodes
 from ortops._device import open_session, quiet_options
 from ortops._errors import OrtopsError, one_line
 from ortops._folders import staged
@@ -99,6 +100,7 @@ def trace(model: Any) -> ir.Model:
             cause = cause.__cause__
         kind = model.config.model_type
         raise OrtopsError(f"torch cannot export this {kind} model: {one_line(cause)}") from error
+    widen_forbidden_nodes(program.model)
     # The stack traces on the nodes are larger than the graph and name local paths.
     return ClearMetadataAndDocStringPass()(program.model).model
 

@@ -112,8 +112,8 @@ def _bind(step: ModelStep, peer: str, device: str, scratch: Path) -> tuple[Run, 
     torch.manual_seed(0)
     ids = torch.randint(model.vocabulary, (step.batch, step.new), device=device)
     shape = (step.batch, model.kv_heads, capacity, model.head_size)
-    # Wide enough that each query attends to few keys, and a wrong one shows in the logits. Any wider,
-    # and the export's own fp16 scores are too noisy to compare with.
+    # Wide enough that each query attends to few keys, and a wrong one shows in the logits. Any
+    # wider, and the export's own fp16 scores are too noisy to compare with.
     caches = {
         f"past_key_values.{layer}.{side}": 2 * torch.randn(shape, dtype=dtype, device=device)
         for layer in range(model.layers)

@@ -1,0 +1,51 @@
+"""bfloat16 exports, which `ortops export` cannot check by running them on the CPU."""
+
+import copy
+
+import numpy as np
+import onnx
+
+from ortops import Generator
+
+
+def test_a_mixture_of_experts_is_a_valid_graph(ortops, tmp_path):
+    import transformers
+
+    config = transformers.GptOssConfig(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=16,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "experts")
+    assert ortops("export", tmp_path / "experts", tmp_path / "onnx", "--dtype=bfloat16")[0] == 0
+    graph = onnx.load(tmp_path / "onnx" / "model.onnx")
+    assert "TopK" in {node.op_type for node in graph.graph.node}
+    onnx.checker.check_model(graph, full_check=True)
+    assert ortops("fuse", tmp_path / "onnx", tmp_path / "fused", "--strict")[0] == 0
+
+
+def test_generated_tokens_are_the_best_within_rounding(gpu, ortops, llama, checkpoint, tmp_path):
+    import torch
+
+    assert ortops("export", checkpoint, tmp_path / "onnx", "--dtype=bfloat16")[0] == 0
+    prompts = [np.random.default_rng(n).integers(256, size=n).tolist() for n in (5, 70)]
+    narrow = copy.deepcopy(llama).bfloat16()
+    for options in ([], ["--paged"]):
+        folder = tmp_path / f"fused{len(options)}"
+        assert ortops("fuse", tmp_path / "onnx", folder, "--strict", *options)[0] == 0
+        requests = Generator(folder, device=gpu).generate(prompts, max_new_tokens=12)
+        for prompt, request in zip(prompts, requests):
+            ids = torch.tensor([prompt + request.tokens[:-1]])
+            with torch.no_grad():
+                exact, plain = (
+                    model(ids).logits[0, len(prompt) - 1 :] for model in (llama, narrow)
+                )
+            shortfall = exact.max(1).values - exact[range(len(exact)), request.tokens]
+            # Two logits decide, and each may have twice PyTorch's own error in bfloat16.
+            assert shortfall.max() <= 4 * (plain.float() - exact).abs().max()
