@@ -21,10 +21,11 @@ class Decode {
   using KeyTile = CacheTile<T, kKeyFormat, kWidth, kKeys, false>;
   using ValueTile = CacheTile<T, kValueFormat, kWidth, kKeys, true>;
 
-  // Where they suffice, fewer than a block could have: other blocks then fit beside it.
   static constexpr bool kIsSmall = kWidth <= 128 && kRows == 8;
-  static constexpr int kRegisters =
-      KeyTile::kGrouped ? (kIsSmall ? 168 : 255) : (kIsSmall ? 128 : 208);
+  // Where they suffice, fewer than a block could have: other blocks then fit beside it.
+  static constexpr int kRegisters = KeyTile::kGrouped       ? (kIsSmall ? 168 : 255)
+                                    : KeyTile::kFields == 4 ? (kIsSmall ? 136 : 208)
+                                                            : (kIsSmall ? 128 : 208);
   static constexpr int kWarpBytes = round_up<int>(
       greater<int>(KeyTile::kBytes + ValueTile::kBytes, kRows*(kWidth + 4) * sizeof(float)), 128);
   static constexpr int kQueryStride = kWidth + 8;
@@ -349,9 +350,7 @@ __global__ void __maxnreg__(Kernel::kRegisters)
   alignas(128) extern __shared__ uint8_t decode_shared[];
   __shared__ SplitWalk walk;
 
-  walk.start_early(p, split);
-
-  for (; walk.has_piece(); walk.advance(p, split))
+  for (walk.start_early(p, split); walk.has_piece(); walk.advance(p, split))
     Kernel(p, walk.piece(), decode_shared).run(split);
 }
 

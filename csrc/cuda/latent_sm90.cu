@@ -137,7 +137,6 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cach
       ptx::arrive_at_barrier(kWeightsReady, kWarps * 32);
       accumulate();
       ptx::arrive_at_barrier(kTileUsed, kWarps * 32);
-
     } else {
       const int next_key = key + kStages * kKeys;
       const TileLoad<kKeys> next = look_up(next_key);

@@ -1,90 +1,180 @@
 // Dequantizes the keys and values that prompts will read. A prompt reads each of them many times,
 // so one pass here costs less than converting in the attention's loop.
+//
+// A thread takes a share of the keys in one column: one chunk of one head of K or V.
 
-#include "cuda/chunk.cuh"
+#include "cuda/codes.cuh"
 #include "cuda/prompts.cuh"
 
 namespace ortops::cuda {
 namespace {
 
+constexpr int kThreads = 256, kBlocksPerMultiprocessor = 3;
+constexpr int kKeysInFlight = 4;
+
+struct Column {
+  const Cache& cache;
+  int head, channel;
+};
+
+struct BySlot {
+  uint8_t* first = nullptr;
+  uint32_t stride = 0;
+
+  template <class Value>
+  ORTOPS_DEVICE Value& at(uint32_t slot) const {
+    return *reinterpret_cast<Value*>(first + uint64_t{stride} * slot);
+  }
+};
+
+// For a chunk that is a whole word of one group. `fetch` only loads, so that several overlap.
 template <class T, Format kFormat>
-ORTOPS_DEVICE Chunk read_chunk(const Cache& cache, int slot, int head, int channel) {
-  constexpr int kBits = bits_of(kFormat);
-  const auto word = reinterpret_cast<const CodeWord<kFormat>*>(cache.row(slot, head))[channel / 8];
-  const Affine first = cache.affine(slot, head, channel);
-  return make_chunk<T>([&](int i) {
-    const float scale =
-        cache.scaling == Scaling::kPerChannel ? cache.fixed_scale(head, channel + i) : first.scale;
-    return decode(kFormat, word >> kBits * i & ((1 << kBits) - 1)) * scale + first.offset;
-  });
-}
+class WordReader {
+ public:
+  struct Stored {
+    CodeWord<kFormat> codes;
+    float2 group;
+  };
 
-template <class T>
-ORTOPS_DEVICE Chunk read_any(const Cache& cache, int slot, int head, int channel) {
-  const bool one_group = cache.scaling != Scaling::kPerGroup || cache.group_size % 8 == 0;
-  if (one_group && reinterpret_cast<uintptr_t>(cache.data) % 8 == 0) {
-    switch (cache.format) {
-      case Format::kInt8:
-        return read_chunk<T, Format::kInt8>(cache, slot, head, channel);
-      case Format::kUInt8:
-        return read_chunk<T, Format::kUInt8>(cache, slot, head, channel);
-      case Format::kInt4:
-        return read_chunk<T, Format::kInt4>(cache, slot, head, channel);
-      case Format::kUInt4:
-        return read_chunk<T, Format::kUInt4>(cache, slot, head, channel);
-      case Format::kFloat8E4M3:
-        return read_chunk<T, Format::kFloat8E4M3>(cache, slot, head, channel);
-      default:
-        break;
-    }
+  ORTOPS_DEVICE explicit WordReader(Column column) {
+    const auto& [cache, head, channel] = column;
+    codes_ = {cache.row(0, head) + bytes_of(kFormat, channel), uint32_t(cache.slot_stride)};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scales_[i] = cache.fixed_scale(head, channel + i);
+    if (cache.scaling != Scaling::kPerGroup) return;
+    parameter_bytes_ = cache.group_format == Format::kFloat16 ? 2 : 4;
+    groups_ = {static_cast<uint8_t*>(cache.group_params) +
+                   cache.group_index(0, head, channel / cache.group_size) * parameter_bytes_,
+               uint32_t(cache.group_index(1, 0, 0) * parameter_bytes_)};
   }
-  Chunk chunk{};
+
+  ORTOPS_DEVICE Stored fetch(int slot) const {
+    Stored stored{codes_.at<CodeWord<kFormat>>(slot), {1.f, 0.f}};
+    if (parameter_bytes_ == 2) stored.group.x = groups_.at<float>(slot);
+    if (parameter_bytes_ == 4) stored.group = groups_.at<float2>(slot);
+    return stored;
+  }
+
+  ORTOPS_DEVICE Chunk convert(const Stored& stored) const {
+    constexpr int kFields = 16 / bits_of(kFormat);
+    const float2 map =
+        parameter_bytes_ == 2 ? unpack<Half>(__float_as_uint(stored.group.x)) : stored.group;
+    return make_chunk<T>([&](int i) {
+      const uint32_t word = uint64_t{stored.codes} >> i / (2 * kFields) * 32;
+      const float2 pair = unpack<T>(widen<T, kFormat>(word, i % kFields));
+      const float code = i / kFields % 2 ? pair.y : pair.x;
+      return code * (scales_[i] * map.x) + (map.y + kMiddleCode<kFormat> * map.x);
+    });
+  }
+
+ private:
+  BySlot codes_, groups_;
+  int parameter_bytes_ = 0;  // without groups
+  float scales_[8];
+};
+
+// For any other.
+template <class T>
+struct ElementReader {
+  using Stored = int;
+  Column column;
+
+  ORTOPS_DEVICE Stored fetch(int slot) const { return slot; }
+
+  __device__ __noinline__ Chunk convert(int slot) const {
+    const auto& [cache, head, channel] = column;
+    Chunk chunk{};
 #pragma unroll 1
-  for (int c = channel; c < channel + 8; c += 2) {
-    const uint32_t pair = pack<T>(cache.read(slot, head, c), cache.read(slot, head, c + 1));
-    chunk = {{chunk.pairs[1], chunk.pairs[2], chunk.pairs[3], pair}};
+    for (int c = channel; c < channel + 8; c += 2) {
+      const uint32_t pair = pack<T>(cache.read(slot, head, c), cache.read(slot, head, c + 1));
+      chunk = {{chunk.pairs[1], chunk.pairs[2], chunk.pairs[3], pair}};
+    }
+    return chunk;
   }
-  return chunk;
-}
+};
 
-// A warp for each key of each prompt in turn.
-template <class T>
-__global__ void __launch_bounds__(256, 4)
-    stage_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts) {
-  ptx::begin_kernel();
-  const int warps = threads_in_grid() / 32;
+// Neighbouring staged slots go to neighbouring turns, across sequences too.
+template <class Reader>
+ORTOPS_DEVICE void stage_column(const Job& p, const Prompts& prompts, const Reader& reader,
+                                BySlot target, int turn, int turns) {
   for (int t = 0; t < prompts.counters->tiles;) {
     const RowTile& longest = prompts.tiles[t];
     const Sequence s = longest.sequence;
     t += longest.first_row / prompts.tile_rows + 1;
     const KeyRange keys = keys_in_use(p, s);
-    // Neighbouring slots go to neighbouring warps, across sequences too.
-    const int turn = (thread_in_grid() / 32 + warps - (s.first_slot + keys.begin) % warps) % warps;
-    for (int key = keys.begin + turn; key < keys.end; key += warps) {
-      const int slot = read_slot(p, s, key);
-      if (slot == kNoSlot) continue;
+    const int skipped = (turn + turns - (s.first_slot + keys.begin) % turns) % turns;
 #pragma unroll 1
-      for (int side = 0; side < 2; ++side) {
-        const Cache& target = side ? prompts.value : prompts.key;
-        const unsigned chunks = target.width / 8;
-        for (unsigned i = lane_index(); i < chunks * p.kv_heads; i += 32) {
-          const int head = i / chunks, channel = i % chunks * 8;
-          const bool in_tail = !side && channel >= p.key.width;
-          const Cache& source = side ? p.value : in_tail ? p.key_tail : p.key;
-          store_chunk(target.row(s.first_slot + key, head) + channel * 2,
-                      read_any<T>(source, slot, head, in_tail ? channel - p.key.width : channel));
-        }
+    for (int first = keys.begin + skipped; first < keys.end; first += kKeysInFlight * turns) {
+      int slots[kKeysInFlight];
+      typename Reader::Stored stored[kKeysInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kKeysInFlight; ++i)
+        slots[i] = first + i * turns < keys.end ? read_slot(p, s, first + i * turns) : kNoSlot;
+#pragma unroll
+      for (int i = 0; i < kKeysInFlight; ++i) {
+        if (slots[i] != kNoSlot) stored[i] = reader.fetch(slots[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kKeysInFlight; ++i) {
+        if (slots[i] == kNoSlot) continue;
+        store_chunk(&target.at<Chunk>(s.first_slot + first + i * turns), reader.convert(stored[i]));
       }
     }
   }
 }
 
+ORTOPS_SHARED int columns_of(const Problem& p, int width) { return p.kv_heads * width / 8; }
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    stage_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts) {
+  const int thread = thread_in_grid(), columns = columns_of(p, p.head_size + p.value_size);
+  const int turn = thread / columns, turns = int(threads_in_grid()) / columns;
+  const int past_keys = thread % columns - columns_of(p, p.head_size);
+  const bool is_key = past_keys < 0;
+  const Cache& staged = is_key ? prompts.key : prompts.value;
+  const int first = (is_key ? thread % columns : past_keys) * 8;
+  const int head = first / staged.width, channel = first % staged.width;
+  const BySlot target{staged.row(0, head) + channel * sizeof(T), uint32_t(staged.slot_stride)};
+  const bool in_tail = is_key && channel >= p.key.width;
+  const Column source = in_tail ? Column{p.key_tail, head, channel - p.key.width}
+                                : Column{is_key ? p.key : p.value, head, channel};
+  ptx::begin_kernel();
+  if (turn >= turns) return;
+
+  const auto stage = [&](const auto& reader) {
+    stage_column(p, prompts, reader, target, turn, turns);
+  };
+  const Cache& cache = source.cache;
+  const uintptr_t addresses = uintptr_t(cache.data) | uintptr_t(cache.group_params);
+  if (addresses % 8 == 0 && (cache.scaling != Scaling::kPerGroup || cache.group_size % 8 == 0)) {
+    switch (cache.format) {
+      case Format::kInt8:
+        return stage(WordReader<T, Format::kInt8>(source));
+      case Format::kUInt8:
+        return stage(WordReader<T, Format::kUInt8>(source));
+      case Format::kInt4:
+        return stage(WordReader<T, Format::kInt4>(source));
+      case Format::kUInt4:
+        return stage(WordReader<T, Format::kUInt4>(source));
+      case Format::kFloat8E4M3:
+        return stage(WordReader<T, Format::kFloat8E4M3>(source));
+      default:
+        break;
+    }
+  }
+  stage(ElementReader<T>{source});
+}
+
 }  // namespace
 
 void launch_stage(const Job& p, const Prompts& prompts, const Context& on) {
-  const int64_t warps = lesser(prompts.staged_slots, on.device.multiprocessors * 64);
+  const int64_t columns = columns_of(p, p.head_size + p.value_size);
+  const int64_t resident = on.device.multiprocessors * kBlocksPerMultiprocessor * kThreads;
+  const int64_t threads = greater(lesser(columns * prompts.staged_slots, resident), columns);
   with_type(p.format, [&](auto type) {
-    launch(stage_kernel<decltype(type)>, cover(warps * 32, on), on, p, prompts);
+    launch(stage_kernel<decltype(type)>, {dim3(ceil_div<int64_t>(threads, kThreads)), kThreads}, on,
+           p, prompts);
   });
 }
 

@@ -190,6 +190,9 @@ PREFILL = {
         for cache, channels in (("int8", "kv"), ("fp8", ""), ("int4", "v"))
     ),
     **one("paged", "uint4", CHUNK, cache="uint4", dim=128, rotary=128),
+    **one("paged", "uint8-fp32", CHUNKS, cache="uint8", group=16, params="fp32", dtype="fp16"),
+    **one("paged", "fp8-groups", CHUNK, cache="float8e4m3fn", v_group=("uint4", 8), dim=72),
+    **one("dense", "int8-long", ((9000, 70),), cache="int8", dim=128, heads=(4, 2)),
     **one("paged", "uint3", CHUNK, cache="uint3", group=20, dtype="fp16"),
     **one("paged", "mixed-uint8", MIXED, cache="uint8", heads=(2, 1), poison=True),
     **one("paged", "mixed-fp8", MIXED, cache="fp8", heads=(2, 1), dim=128, block=48),
