@@ -50,6 +50,7 @@ endfunction()
 add_cpu_primitives(portable kPortablePrimitives)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_primitives(avx2 kAvx2Primitives -mavx2 -mfma -mf16c)
+  add_cpu_primitives(avx512 kAvx512Primitives -mavx2 -mfma -mf16c -mavx512f)
 endif()
 
 string(TOUPPER "${ORTOPS_CUDA}" cuda_choice)

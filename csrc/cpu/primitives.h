@@ -62,11 +62,11 @@ struct Primitives {
 };
 
 extern const Primitives kPortablePrimitives;
-extern const Primitives kAvx2Primitives;  // on x86-64 only
+extern const Primitives kAvx2Primitives, kAvx512Primitives;  // on x86-64 only
 
 // The fastest set that this processor runs.
 const Primitives& best_primitives();
-// The same, unless the environment has ORTOPS_CPU_KERNELS=portable.
+// The same, unless ORTOPS_CPU_KERNELS in the environment names another.
 const Primitives& chosen_primitives();
 
 }  // namespace ortops::cpu

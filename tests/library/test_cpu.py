@@ -1,4 +1,4 @@
-"""What only the CPU back end has: two sets of vector loops, and ORT's thread pool."""
+"""What only the CPU back end has: vector loops for each processor, and ORT's thread pool."""
 
 import numpy as np
 import onnxruntime as ort
@@ -7,6 +7,8 @@ from operators.builders import build
 from operators.cases import DTYPES, GROUP_FORMATS, SCALED_CACHES, Case, decodes
 from operators.checks import assert_same_bits, check, gradient_mismatches
 from operators.nodes import Node, ints
+
+from ortops._library import build_info
 
 # A decode with split keys, a few tokens, and a chunk of several blocks.
 MIXED = ((1100, 1), (40, 3), (30, 70))
@@ -17,14 +19,20 @@ CASES = {
         for cache in (*SCALED_CACHES, *GROUP_FORMATS)
     },
     **{f"group{g}": Case("paged", decodes(1, 99), "fp32", (g, 1), dim=40) for g in range(1, 13)},
+    "every-width": Case("dense", MIXED, "fp32", dim=120),
     "odd-sizes": Case("paged", MIXED, "fp32", dim=5, v_dim=19, block=7),
     "softcap": Case("dense", MIXED, "fp32", softcap=3.0, sink="heads", window=600),
     "holes": Case("dense", MIXED, "fp16", key_mask="holes", bias="bnsk", qk_output=2, poison=True),
 }
 
 
-@pytest.fixture(params=["", "portable"], ids=["best", "portable"])
+KERNELS = ["portable", "avx2", "avx512"]
+
+
+@pytest.fixture(params=KERNELS)
 def kernels(request, monkeypatch):
+    if KERNELS.index(request.param) > KERNELS.index(build_info()["cpu_kernels"]):
+        pytest.skip(f"this processor has no {request.param}")
     monkeypatch.setenv("ORTOPS_CPU_KERNELS", request.param)
 
 

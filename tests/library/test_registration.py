@@ -120,7 +120,7 @@ def test_works_beside_onnxruntime_extensions(override, ours_first):
 
 def test_the_library_describes_itself():
     assert build_info()["version"] == ortops.__version__
-    assert build_info()["cpu_kernels"] in ("avx2", "portable")
+    assert build_info()["cpu_kernels"] in ("avx512", "avx2", "portable")
     assert set(cuda_architectures()) <= {"sm_80", "compute_80", "sm_90a"}
 
 

@@ -1,4 +1,4 @@
-// Compiled twice on x86-64: with AVX2, FMA and F16C, and for any processor.
+// On x86-64 compiled for any processor, with AVX2, FMA and F16C, and with AVX-512 besides.
 #include "cpu/simd/conversions.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"

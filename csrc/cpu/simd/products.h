@@ -1,4 +1,4 @@
-// Matrix products, in blocks that fill 16 vector registers.
+// Matrix products, in blocks that fill the vector registers: 16, or 32 with AVX-512.
 #pragma once
 
 #include "cpu/primitives.h"
@@ -9,19 +9,20 @@ namespace {
 
 constexpr int kBlockRows = 6;
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, class Vector = Floats>
 void multiply_block(const Product& p, int row, int column) {
-  Floats sums[kRows][kVectors] = {};
+  constexpr int kWidth = sizeof(Vector) / sizeof(float);
+  Vector sums[kRows][kVectors] = {};
   const int64_t row_stride = p.a_row_stride, depth_stride = p.a_depth_stride;
   const float* a = p.a + row * row_stride;
 #pragma GCC unroll 2
   for (int k = 0; k < p.depth; ++k, a += depth_stride) {
-    Floats b[kVectors];
+    Vector b[kVectors];
 #pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) b[j] = load_floats(p.b[k] + column + j * kLanes);
+    for (int j = 0; j < kVectors; ++j) b[j] = load_floats<Vector>(p.b[k] + column + j * kWidth);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const Floats factor = splat(a[i * row_stride]);
+      const Vector factor = splat<Vector>(a[i * row_stride]);
 #pragma GCC unroll 8
       for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(factor, b[j], sums[i][j]);
     }
@@ -34,29 +35,34 @@ void multiply_block(const Product& p, int row, int column) {
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) {
       if (keep)
-        sums[i][j] = multiply_add(splat(keep[row + i]), load_floats(c + j * kLanes), sums[i][j]);
-      store_floats(c + j * kLanes, sums[i][j]);
+        sums[i][j] = multiply_add(splat<Vector>(keep[row + i]), load_floats<Vector>(c + j * kWidth),
+                                  sums[i][j]);
+      store_floats(c + j * kWidth, sums[i][j]);
     }
   }
 }
 
 // A panel of b stays in the first-level cache while every row of a passes it.
-template <int kVectors>
+template <int kVectors, class Vector = Floats>
 void multiply_panel(const Product& p, int column) {
   int row = 0;
   // Two blocks of 4 keep the multipliers busier than one of 6 and one of 2.
   for (; p.rows - row >= kBlockRows && p.rows - row != 8; row += kBlockRows) {
-    multiply_block<kBlockRows, kVectors>(p, row, column);
+    multiply_block<kBlockRows, kVectors, Vector>(p, row, column);
   }
-  if (p.rows - row == 5) return multiply_block<5, kVectors>(p, row, column);
-  for (; p.rows - row >= 4; row += 4) multiply_block<4, kVectors>(p, row, column);
-  if (p.rows - row == 3) multiply_block<3, kVectors>(p, row, column);
-  if (p.rows - row == 2) multiply_block<2, kVectors>(p, row, column);
-  if (p.rows - row == 1) multiply_block<1, kVectors>(p, row, column);
+  if (p.rows - row == 5) return multiply_block<5, kVectors, Vector>(p, row, column);
+  for (; p.rows - row >= 4; row += 4) multiply_block<4, kVectors, Vector>(p, row, column);
+  if (p.rows - row == 3) multiply_block<3, kVectors, Vector>(p, row, column);
+  if (p.rows - row == 2) multiply_block<2, kVectors, Vector>(p, row, column);
+  if (p.rows - row == 1) multiply_block<1, kVectors, Vector>(p, row, column);
 }
 
 void multiply(const Product& p) {
   int column = 0;
+#ifdef __AVX512F__
+  for (; column + 64 <= p.columns; column += 64) multiply_panel<4, WideFloats>(p, column);
+  for (; column + 32 <= p.columns; column += 32) multiply_panel<2, WideFloats>(p, column);
+#endif
   // Few rows need more columns to hide the latency of the additions.
   for (; p.rows <= 2 && column + 4 * kLanes <= p.columns; column += 4 * kLanes) {
     p.rows == 1 ? multiply_block<1, 4>(p, 0, column) : multiply_block<2, 4>(p, 0, column);

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set that this file is compiled for.
+// Vectors for the instruction set that this file is compiled for.
 //
 // Everything in simd/ has internal linkage and calls no inline function from elsewhere: the linker
 // could otherwise give an AVX2 copy of that function to code that runs on any processor.
@@ -28,18 +28,23 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
-ORTOPS_INLINE Floats load_floats(const void* source) {
-  Floats vector;
+template <class Vector = Floats>
+ORTOPS_INLINE Vector load_floats(const void* source) {
+  Vector vector;
   memcpy(&vector, source, sizeof vector);
   return vector;
 }
 
-ORTOPS_INLINE void store_floats(void* target, Floats vector) {
+template <class Vector>
+ORTOPS_INLINE void store_floats(void* target, Vector vector) {
   memcpy(target, &vector, sizeof vector);
 }
 
 // Subtracting zero changes no value, so compilers leave only the broadcast.
-ORTOPS_INLINE Floats splat(float value) { return value - Floats{}; }
+template <class Vector = Floats>
+ORTOPS_INLINE Vector splat(float value) {
+  return value - Vector{};
+}
 
 // `b` if either is NaN.
 ORTOPS_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
@@ -51,6 +56,15 @@ ORTOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 #endif
 }
+
+#ifdef __AVX512F__
+// For matrix products alone. The other loops wait for memory, or have short axes.
+using WideFloats = float __attribute__((vector_size(64)));
+
+ORTOPS_INLINE WideFloats multiply_add(WideFloats a, WideFloats b, WideFloats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+#endif
 
 // Stores the sum of the lanes of each of four vectors.
 ORTOPS_INLINE void store_sums(float* target, const Floats (&v)[4]) {
