@@ -16,14 +16,17 @@ def widen_forbidden_nodes(model: ir.Model) -> None:
                 node.prepend(cast := _cast(narrow, ir.DataType.FLOAT))
                 node.replace_input_with(index, cast.outputs[0])
         for wide in [value for value in node.outputs if value.dtype == _BFLOAT16]:
-            readers = list(wide.uses())
-            wide.type = ir.TensorType(ir.DataType.FLOAT)
             node.append(cast := _cast(wide, _BFLOAT16))
-            for reader, index in readers:
-                reader.replace_input_with(index, cast.outputs[0])
+            narrowed = cast.outputs[0]
+            wide.replace_all_uses_with(narrowed, replace_graph_outputs=True)
+            cast.replace_input_with(0, wide)
+            wide.name, narrowed.name = narrowed.name, wide.name
+            wide.type = ir.TensorType(ir.DataType.FLOAT)
 
 
 def _is_forbidden(node: ir.Node, opset: int) -> bool:
+    if all(value is None or value.dtype != _BFLOAT16 for value in node.inputs):
+        return False
     formals = onnx.defs.get_schema(node.op_type, opset).inputs
     return any(
         value is not None and value.dtype == _BFLOAT16 and "tensor(bfloat16)" not in formal.types

@@ -4,8 +4,10 @@ import copy
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from ortops import Generator
+from ortops._bfloat16 import widen_forbidden_nodes
 
 
 def test_a_mixture_of_experts_is_a_valid_graph(ortops, tmp_path):
@@ -28,6 +30,19 @@ def test_a_mixture_of_experts_is_a_valid_graph(ortops, tmp_path):
     assert "TopK" in {node.op_type for node in graph.graph.node}
     onnx.checker.check_model(graph, full_check=True)
     assert ortops("fuse", tmp_path / "onnx", tmp_path / "fused", "--strict")[0] == 0
+
+
+def test_a_widened_graph_output_keeps_its_name_and_type():
+    text = """<ir_version: 10, opset_import: ["": 18]>
+        top (bfloat16[4] x, int64[1] k) => (bfloat16[2] best, int64[2] at) { best, at = TopK(x, k) }
+    """
+    model = ir.from_proto(onnx.parser.parse_model(text))
+    widen_forbidden_nodes(model)
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    assert [(x.name, x.dtype.name) for x in model.graph.outputs] == [
+        ("best", "BFLOAT16"),
+        ("at", "INT64"),
+    ]
 
 
 def test_generated_tokens_are_the_best_within_rounding(gpu, ortops, llama, checkpoint, tmp_path):
