@@ -44,6 +44,9 @@ struct Cache {
     return ((slot * heads + head) * groups + group) * 2;
   }
 
+  // Of a scale or an offset. `group_format` is float16 or float32.
+  ORTOPS_SHARED int parameter_bytes() const { return group_format == Format::kFloat16 ? 2 : 4; }
+
   // The part of the scale that no token changes.
   ORTOPS_SHARED float fixed_scale(int head, int channel) const {
     return scale ? scale[scaling == Scaling::kPerChannel ? head * width + channel : 0] : 1.f;

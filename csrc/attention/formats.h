@@ -198,7 +198,6 @@ ORTOPS_SHARED uint32_t encode(Format format, float value) {
     case Format::kBFloat16:
       return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     case Format::kFloat8E4M3:
-
 #ifdef __CUDA_ARCH__
       return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
 #else

@@ -46,7 +46,7 @@ struct Lengths {
   int past_limit = kMaxPosition;
 
   // Set by a back end that has checked `position_ids` itself: non-zero for a bad sequence. (B)
-  const int32_t* bad_positions = nullptr;
+  const uint64_t* bad_positions = nullptr;
 };
 
 struct Paging {

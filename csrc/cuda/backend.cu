@@ -41,11 +41,20 @@ const Device& current_device() {
   return known != devices.end() ? known->second : devices[ordinal] = describe(ordinal);
 }
 
+Job with_gathered_angles(Job p, const Prompts& prompts) {
+  if (!prompts.cos) return p;
+  p.rotary.cos = prompts.cos;
+  p.rotary.sin = prompts.sin;
+  p.rotary.axes = 1;
+  p.angles_by_token = true;
+  return p;
+}
+
 // Appends, and leaves in `p` what the attention kernels still have to do to Q.
 void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on) {
   if (plan.check_positions) {
-    int32_t* bad_positions = on.scratch<int32_t>(p.lengths.batch);
-    launch_check_positions(p, bad_positions, on);
+    uint64_t* bad_positions = on.scratch<uint64_t>(p.lengths.batch);
+    launch_positions(p, prompts, bad_positions, on);
     p.lengths.bad_positions = bad_positions;
   }
   const int64_t query_width = int64_t{p.heads} * p.head_size;
@@ -56,7 +65,7 @@ void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on
     launch_prepare_by_element(p, plan.append == Append::kByElement, queries, on);
   }
   if (prompts.tiles || plan.append == Append::kByVector) {
-    launch_prepare(p, plan.append == Append::kByVector, prompts, on);
+    launch_prepare(with_gathered_angles(p, prompts), plan.append == Append::kByVector, prompts, on);
   }
   if (prompts.staged_slots) launch_stage(p, prompts, on);
   if (queries) {
@@ -128,7 +137,7 @@ class CudaBackend final : public Backend {
     const Plan plan = make_plan(p, on.device, force_sm80_);
     const Prompts prompts = make_prompts(p, plan, on);
     prepare(p, plan, prompts, on);
-    attend_prompts(p, plan, prompts, on);
+    attend_prompts(with_gathered_angles(p, prompts), plan, prompts, on);
     attend_split(p, plan, prompts.routing, on);
     if (p.scores.data) launch_scores(p, on);
     if (narrows) launch_narrow(Job(problem), p.output, on);

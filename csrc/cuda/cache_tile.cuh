@@ -31,12 +31,12 @@ class GroupTile {
     const int group = lane_index() % kGroups;
     inside_ = group < cache.groups;
     source_ = static_cast<const uint8_t*>(cache.group_params) +
-              cache.group_index(0, head, inside_ ? group : 0) * parameter_bytes();
+              cache.group_index(0, head, inside_ ? group : 0) * cache.parameter_bytes();
     reciprocal_ = cache.group_size >= cache.width ? 0 : 65535 / cache.group_size + 1;
   }
 
   ORTOPS_DEVICE void load(int own_slot) const {
-    const uint32_t stride = cache_.group_index(1, 0, 0) * parameter_bytes();
+    const uint32_t stride = cache_.group_index(1, 0, 0) * cache_.parameter_bytes();
 #pragma unroll
     for (int e = 0; e < 2 * kTurns; ++e) {
       const int pair = e / 2 * kPairsAtOnce + lane_index() / kGroups;
@@ -44,20 +44,18 @@ class GroupTile {
       const int slot = __shfl_sync(kAllLanes, own_slot, key);
       const uint32_t target = ptx::shared_address(own_cell(e / 2)) + e % 2 * 8;
       const uint8_t* source = source_ + uint64_t{stride} * uint32_t(max(slot, 0));
-      if (parameter_bytes() == 2) ptx::copy_async<4>(target, source, inside_ && slot >= 0);
-      if (parameter_bytes() == 4) ptx::copy_async<8>(target, source, inside_ && slot >= 0);
+      if (cache_.parameter_bytes() == 2) ptx::copy_async<4>(target, source, inside_ && slot >= 0);
+      if (cache_.parameter_bytes() == 4) ptx::copy_async<8>(target, source, inside_ && slot >= 0);
     }
   }
 
   // After this lane's copies have landed, and before the warp synchronizes.
   ORTOPS_DEVICE void settle(float middle_code) const {
-    const auto widened = [&](float2 stored) {
-      return parameter_bytes() == 2 ? unpack<Half>(__float_as_uint(stored.x)) : stored;
-    };
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const float4 cell = *reinterpret_cast<const float4*>(own_cell(turn));
-      const float2 a = widened({cell.x, cell.y}), b = widened({cell.z, cell.w});
+      const float2 a = widen_group(cache_.parameter_bytes(), {cell.x, cell.y});
+      const float2 b = widen_group(cache_.parameter_bytes(), {cell.z, cell.w});
       *reinterpret_cast<float2*>(own_cell(turn)) = {
           __uint_as_float(pack<T>(a.x, b.x)),
           __uint_as_float(pack<T>(a.y + middle_code * a.x, b.y + middle_code * b.x))};
@@ -81,10 +79,6 @@ class GroupTile {
  private:
   static constexpr int kPairsAtOnce = 32 / kGroups;
   static constexpr int kTurns = kKeys / 2 / kPairsAtOnce;
-
-  ORTOPS_DEVICE int parameter_bytes() const {
-    return cache_.group_format == Format::kFloat16 ? 2 : 4;
-  }
 
   ORTOPS_DEVICE uint8_t* own_cell(int turn) const {
     return cells_ + lane_index() % kGroups * kGroupBytes +

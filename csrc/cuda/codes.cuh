@@ -33,4 +33,9 @@ ORTOPS_DEVICE uint32_t widen(uint32_t word, int field) {
   }
 }
 
+// A group's scale and offset, from their stored bytes. Two float16 fill only `stored.x`.
+ORTOPS_DEVICE float2 widen_group(int parameter_bytes, float2 stored) {
+  return parameter_bytes == 2 ? unpack<Half>(__float_as_uint(stored.x)) : stored;
+}
+
 }  // namespace ortops::cuda

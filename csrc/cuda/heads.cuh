@@ -17,6 +17,8 @@ struct HeadPart {
 struct TableRows {
   int of[kMostAxes] = {-1, -1, -1};
 
+  ORTOPS_DEVICE explicit TableRows(int row) { of[0] = row; }
+
   // The ids are used up inside the branch. Otherwise the wait for them, which is also a wait for
   // other loads, would stand in the path without ids too.
   ORTOPS_DEVICE TableRows(const Problem& p, const Sequence& s, int query, bool valid) {
@@ -67,11 +69,11 @@ class HeadTransform {
   }
 
   // The heads are of one token, or each of its own. table_row(i, axis) is that of token i, or
-  // negative for none.
-  template <int kTokens, int kCount, class TableRow>
+  // negative for none. Without kMayNeedIds there is one axis.
+  template <int kTokens, bool kMayNeedIds, int kCount, class TableRow>
   ORTOPS_DEVICE void apply(HeadPart (&heads)[kCount], TableRow table_row) const {
     HeadPart angles[kTokens];
-    fetch_angles(angles, table_row);
+    fetch_angles<kMayNeedIds>(angles, table_row);
     normalize(heads);
     if (!turns_) return;
     if (p_.rotary.interleaved) {
@@ -84,7 +86,13 @@ class HeadTransform {
   }
 
   ORTOPS_DEVICE void apply(HeadPart (&head)[1], const TableRows& rows) const {
-    apply<1>(head, [&](int, int axis) { return rows.on(axis); });
+    apply<1, true>(head, [&](int, int axis) { return rows.on(axis); });
+  }
+
+  ORTOPS_DEVICE HeadPart angles(const TableRows& rows) const {
+    HeadPart angles[1];
+    fetch_angles<true>(angles, [&](int, int axis) { return rows.on(axis); });
+    return angles[0];
   }
 
  private:
@@ -104,11 +112,11 @@ class HeadTransform {
   }
 
   // With M-RoPE, the columns that follow height and width come from other rows of the tables.
-  template <int kTokens, class TableRow>
+  template <bool kMayNeedIds, int kTokens, class TableRow>
   ORTOPS_DEVICE void fetch_angles(HeadPart (&angles)[kTokens], TableRow table_row) const {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) angles[i] = fetch_row(table_row(i, 0));
-    if (p_.rotary.axes == 1) return;
+    if (!kMayNeedIds || p_.rotary.axes == 1) return;
     constexpr int kAtOnce = kTokens == 1 ? 2 : 1;  // axes that there are registers for
 #pragma unroll 1
     for (int first = 1; first < kMostAxes; first += kAtOnce) {

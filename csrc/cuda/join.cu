@@ -114,7 +114,7 @@ void lay_out_split(const Job& p, int chunk_keys, int blocks_per_multiprocessor, 
   }
   split.prefetched_keys = kPrefetchedKeys / blocks_per_multiprocessor;
   split.chunk_keys_log2 = __builtin_ctz(chunk_keys);
-  split.state_width = ceil_div(p.value_size, 4) * 4 + 4;
+  split.state_width = round_up(p.value_size, 4) + 4;
   split.partials =
       on.scratch<float>(int64_t{2} * split.team_size * split.teams * tile_rows * split.state_width);
 }

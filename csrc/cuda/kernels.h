@@ -22,8 +22,9 @@ struct Job : Problem {
   explicit Job(const Problem& problem)
       : Problem(problem), group_size(group()), group_reciprocal(~uint64_t{0} / group_size + 1) {}
 
-  int group_size;             // G
-  uint64_t group_reciprocal;  // 2^64 / G, rounded up
+  int group_size;                // G
+  uint64_t group_reciprocal;     // 2^64 / G, rounded up
+  bool angles_by_token = false;  // the rotary tables are those of `Prompts`
 };
 
 // Rows of a sequence that share a KV head: row r is query r / G and head r % G of the group.
@@ -63,6 +64,10 @@ struct Prompts {
   Cache key;
   Cache value;
   int staged_slots = 0;
+
+  // With `position_ids`: rotary tables that `launch_positions` fills, with a row for each token.
+  void* cos = nullptr;
+  void* sin = nullptr;
 };
 
 // How a split kernel deals out keys; see split.cuh. Its grid is (team_size, teams).
@@ -84,7 +89,8 @@ void launch_narrow(const Job& p, const void* wide, const Context& on);
 
 // Steps before the attention.
 Prompts make_prompts(const Job& p, const Plan& plan, const Context& on);
-void launch_check_positions(const Job& p, int32_t* bad_positions, const Context& on);
+void launch_positions(const Job& p, const Prompts& prompts, uint64_t* bad_positions,
+                      const Context& on);
 void launch_prepare_by_element(const Job& p, bool append, void* query, const Context& on);
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on);
 void launch_stage(const Job& p, const Prompts& prompts, const Context& on);

@@ -55,7 +55,6 @@ void launch(void (*kernel)(Parameters...), Geometry geometry, const Context& on,
   config.dynamicSmemBytes = geometry.shared_bytes;
   config.stream = stream_of(on);
   config.attrs = &overlap;
-
   config.numAttrs = on.device.hopper ? 1 : 0;
   expect_success(cudaLaunchKernelEx(&config, kernel, arguments...), "to launch a kernel");
 }

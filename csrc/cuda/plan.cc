@@ -167,10 +167,10 @@ Append choose_append(const Problem& p, const Plan& plan) {
 Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
   const bool hopper = device.hopper && !force_sm80;
   Plan plan;
-  plan.check_positions =
-      p.rotary.cos && p.rotary.position_ids && p.max_queries > kShortStep && p.lengths.batch > 0;
   plan.split = choose_split(p, hopper);
   plan_prompts(p, device, hopper, plan);
+  plan.check_positions = p.rotary.cos && p.rotary.position_ids && p.lengths.batch > 0 &&
+                         (p.max_queries > kShortStep || plan.prompt != PromptKernel::kNone);
   plan.split_rows = choose_split_rows(p, plan);
   plan.streaming = choose_streaming(p, device);
 

@@ -1,9 +1,9 @@
 // Prompts on Hopper. Blocks are persistent and claim items from the list in prompts.cuh.
 //
 // In the first warpgroup, one warp claims, one loads K and one V. Each math warpgroup owns 64 rows,
-// and they take turns at the tensor cores: one finds a tile's maxima during its own product with
-// the previous V, and the exponentials during another's two products. Their own instructions are
-// what limits them, so where registers allow, a warpgroup of porters brings Q and takes the output.
+// and they take turns at the tensor cores: one finds a tile's exponentials during another's two
+// products. Their own instructions are what limits them, so where registers allow, they look for
+// new maxima only when the old ones fail, and a warpgroup of porters brings Q and takes the output.
 
 #include "cuda/products_sm90.cuh"
 #include "cuda/prompts.cuh"
@@ -38,7 +38,10 @@ struct Prefill {
   static constexpr int kLanes = width_bucket(kWidth) / kPartWidth;
   // An item is claimed when the one before has this many tiles left to load, in time for its Q.
   static constexpr int kLeadTiles = kHasPorters ? 4 : 1;
+  // Wider heads lack the registers, and find new maxima while they wait for the product with V.
+  static constexpr bool kTriesOldMaxima = kWidth <= 128;
   using Rows = Softmax<T, kKeys>;
+  using Writer = RowWriter<T, kValueWidth>;
 
   struct Tiles {
     Ring<Tile<kRows, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
@@ -112,23 +115,41 @@ struct Prefill {
         signals.claimed.filled(n).arrive();
       }
       __syncwarp();
-      if (claim.kv_head >= p.kv_heads) return;
-      prefetch_queries(claim);
+      // What is read next: this item's Q, and the gate of the one that is ending.
+      const bool more = claim.kv_head < p.kv_heads;
+      if (more && n > 0) {
+        prefetch_heads(p.query, claim);
+        prefetch_angles(claim.tile);
+      }
+      if (p.gate.data && n > 0) prefetch_heads(p.gate, signals.claims[n - 1]);
+      if (!more) return;
       signals.nearly_loaded.wait(n);
       __syncwarp();
     }
   }
 
-  ORTOPS_DEVICE void prefetch_queries(const Claim& claim) {
+  ORTOPS_DEVICE void prefetch_heads(const Tokens& array, const Claim& claim) {
     const RowTile& tile = claim.tile;
-    const int last = place_of(p, 0, tile.first_row + tile.rows - 1).query;
-    for (int query = place_of(p, 0, tile.first_row).query + lane_index(); query <= last;
-         query += 32) {
-      const int64_t at =
-          p.query.index(tile.sequence.first_token + query, claim.kv_head * p.group_size);
-      ptx::prefetch_to_l2(static_cast<const T*>(p.query.data) + at,
-                          p.group_size * p.query.head_stride * sizeof(T));
+#pragma unroll 1
+    for (int row = lane_index(); row < tile.rows; row += 32) {
+      const RowPlace place = place_of(p, claim.kv_head, tile.first_row + row);
+      const T* head = static_cast<const T*>(array.data) +
+                      array.index(tile.sequence.first_token + place.query, place.head);
+#pragma unroll
+      for (int slab = 0; slab < kWidth; slab += kSlabWidth) {
+        if (slab < p.head_size) ptx::prefetch_line(head + slab);
+      }
     }
+  }
+
+  ORTOPS_DEVICE void prefetch_angles(const RowTile& tile) {
+    if (!p.rotary.cos || p.rotary.pairs == 0 || lane_index() >= 2) return;
+    const int first = place_of(p, 0, tile.first_row).query;
+    const int last = place_of(p, 0, tile.first_row + tile.rows - 1).query;
+    const T* table = static_cast<const T*>(lane_index() ? p.rotary.sin : p.rotary.cos);
+    const int64_t row = first_rotary_row(p, tile.sequence) + first;
+    ptx::prefetch_to_l2(table + row * p.rotary.pairs,
+                        (last - first + 1) * p.rotary.pairs * sizeof(T));
   }
 
   ORTOPS_DEVICE void load_keys(const CacheMap& cache) {
@@ -169,21 +190,30 @@ struct Prefill {
   }
 
   // A porter has 32 rows. It brings the next item's Q, and then takes this one's output. The first
-  // Q and the last output are left to the math warps, which have nothing else to do then.
+  // Q and the last output are left to the math warps, which have nothing else to do then; the last
+  // gate comes to them in place of a next Q.
   ORTOPS_DEVICE void carry_rows(int first_row) {
     signals.rows.filled(0).arrive();
     for_each_claim([&](const Claim& claim, unsigned n) {
-      if (!wait_for_claim(n + 1)) return;
-      const Claim& next = signals.claims[n + 1];
-      stage_queries<T, 32, kLanes, 2>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
-      ptx::fence_async_proxy();
-      signals.rows.filled(n + 1).arrive();
-#pragma unroll 1
-      for (int row = first_row; row < first_row + 32; row += 16) {
-        const RowWriter<T, kValueWidth> writer(p, claim.tile, claim.kv_head, row);
-        signals.rows.wait_until_released(n);
-        writer.store(tiles.rows[n]);
+      const bool more = wait_for_claim(n + 1);
+      if (more) {
+        const Claim& next = signals.claims[n + 1];
+        stage_queries<T, 32, kLanes, 2>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
+        ptx::fence_async_proxy();
+        signals.rows.filled(n + 1).arrive();
       }
+#pragma unroll 1
+      for (int row = first_row; row < first_row + 32 && (more || p.gate.data); row += 16) {
+        Writer writer(p, claim.tile, claim.kv_head, row);
+        writer.load_gate();
+        if (more) {
+          signals.rows.wait_until_released(n);
+          writer.store(tiles.rows[n]);
+        } else {
+          writer.put_gate(tiles.rows[n + 1]);
+        }
+      }
+      if (!more) signals.rows.filled(n + 1).arrive();
     });
   }
 
@@ -214,6 +244,7 @@ struct Prefill {
       float output[kValueWidth / 8][4] = {};
       typename Rows::Scores scores;
       typename Rows::Weights weights;
+      KeyBits<kKeys> visible;
       float rescale[2];
       int key = __shfl_sync(kAllLanes, first_key_of(tile), 0);
       const int end = __shfl_sync(kAllLanes, end_of(tile), 0);
@@ -227,35 +258,58 @@ struct Prefill {
         start_product<T>(output, weights, tiles.values[use - 1]);
       };
       const auto finish_scores = [&](auto later_products) {
-        KeyBits<kKeys> visible{};
-        if (lane_index() == 0) visible = signals.visible[use];
+        visible = lane_index() == 0 ? signals.visible[use] : KeyBits<kKeys>{};
         ptx::wait_for_products<later_products.value>();
         ptx::pin(scores);
         signals.keys.release(use);
+      };
+      // ptxas must see a wait on every path, also where no product is pending.
+      const auto finish_output = [&](bool is_pending = true) {
+        ptx::wait_for_products<0>();
+        ptx::pin(output);
+        if (is_pending) signals.values.release(use - 1);
+      };
+      const auto next_tile = [&] { return ++use, (key += kKeys) < end; };
+      // Leaves the product with the previous V pending.
+      const auto score_tile = [&] {
+        start_scores();
+        start_output();
+        pass_turn(group);
+        finish_scores(Int<1>{});
+      };
+      const auto find_maxima = [&] {
         Rows::cap(p, scores);
         rows.mask(key, visible, scores);
         return rows.raise(scores, factor, rescale);
       };
-      const auto finish_output = [&] {
-        ptx::wait_for_products<0>();
-        ptx::pin(output);
-        signals.values.release(use - 1);
+      const auto weigh_anew = [&](bool is_pending) {
+        const bool raised = find_maxima();
+        finish_output(is_pending);
+        if (raised) scale_rows(output, rescale);
+        rows.weigh(scores, factor, weights);
       };
 
       start_scores();
       pass_turn(group);
       rows.start(p, tile, first_row);
       finish_scores(Int<0>{});
-      rows.weigh(scores, factor, weights);
-
-      for (key += kKeys, ++use; key < end; key += kKeys, ++use) {
-        start_scores();
-        start_output();
-        pass_turn(group);
-        const bool raised = finish_scores(Int<1>{});
-        finish_output();
-        if (raised) scale_rows(output, rescale);
+      if constexpr (kTriesOldMaxima) {
+        // The first tile and the exceptions share one copy of the code, which then stays cached.
+        for (bool is_weighed = false, is_pending = false;;) {
+          if (!is_weighed) weigh_anew(is_pending);
+          if (!next_tile()) break;
+          score_tile();
+          is_pending = !rows.sees_all(key, visible) | (p.softcap > 0.f);
+          if (!is_pending) finish_output();
+          is_weighed = !is_pending && rows.try_to_weigh(scores, factor, weights);
+        }
+      } else {
+        find_maxima();
         rows.weigh(scores, factor, weights);
+        while (next_tile()) {
+          score_tile();
+          weigh_anew(true);
+        }
       }
 
       start_output();
@@ -265,7 +319,14 @@ struct Prefill {
       finish_output();
       deposit_rows<T>(output, factors, tiles.rows[n], first_row);
       if (kHasPorters && wait_for_claim(n + 1)) return signals.rows.release(n);
-      RowWriter<T, kValueWidth>(p, tile, claim.kv_head, first_row).store(tiles.rows[n]);
+      Writer writer(p, tile, claim.kv_head, first_row);
+      if constexpr (!kHasPorters) {
+        writer.load_gate();
+      } else if (p.gate.data) {
+        signals.rows.wait_until_full(n + 1);
+        writer.take_gate(tiles.rows[n + 1]);
+      }
+      writer.store(tiles.rows[n]);
     });
 
     if (group == 0) take_turn(group);  // leaves no arrival behind

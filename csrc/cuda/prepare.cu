@@ -8,7 +8,6 @@ namespace ortops::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kCheckThreads = 1024;
 
 // A thread has one part of one head of one token.
 struct AppendShape {
@@ -21,17 +20,14 @@ ORTOPS_DEVICE void append(const Job& p, const AppendShape& shape, int64_t thread
   const unsigned row = thread >> shape.lanes_log2, lanes = 1 << shape.lanes_log2;
   const int token = row / p.kv_heads;
   const bool in_step = token < p.lengths.tokens;
-  // A kernel that checks the positions has waited for all inputs, and only the write depends on it.
+  // The kernel that checks positions has waited for all inputs, so K and V can load meanwhile.
   const bool overlaps = p.lengths.bad_positions;
   if (!overlaps) ptx::begin_kernel();
   NewPart<T, kFormat> part(p, token, row % p.kv_heads, thread & (lanes - 1), lanes, in_step);
-  Sequence s;
-  if (!overlaps && in_step) s = owner_of(p, token);
-  part.transform(TableRows(p, s, token - s.first_token, overlaps ? in_step : owns(s, token)));
-  if (overlaps) {
-    ptx::begin_kernel();
-    if (in_step) s = owner_of(p, token);
-  }
+  if (overlaps) ptx::begin_kernel();
+  const Sequence s = in_step ? owner_of(p, token) : Sequence{};
+  part.transform(p.angles_by_token ? TableRows(owns(s, token) ? token : -1)
+                                   : TableRows(p, s, token - s.first_token, owns(s, token)));
   part.write(owns(s, token) ? write_slot(p, s, token - s.first_token) : kNoSlot);
 }
 
@@ -48,19 +44,6 @@ __global__ void __launch_bounds__(kThreads, 8)
   } else if (prompts.tiles) {
     list_prompt_tiles<kThreads>(p, prompts);
   }
-}
-
-// A block for each sequence.
-__global__ void __launch_bounds__(kCheckThreads)
-    check_positions_kernel(const __grid_constant__ Job p, int32_t* bad_positions) {
-  ptx::begin_kernel();
-  const Sequence s = read_lengths(p, blockIdx.x);
-  bool bad = false;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < s.queries; i += blockDim.x)
-    bad |= !is_table_row(p, s.first_token + i);
-  bad = __syncthreads_or(bad);
-  if (threadIdx.x == 0) bad_positions[blockIdx.x] = bad;
 }
 
 Cache staged_cache(const Job& p, int width, int slots, const Context& on) {
@@ -94,6 +77,11 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
     prompts.key = staged_cache(p, p.head_size, plan.staged_slots, on);
     prompts.value = staged_cache(p, p.value_size, plan.staged_slots, on);
   }
+  if (plan.check_positions && !plan.prepare_query) {
+    const int64_t bytes = bytes_of(p.format, int64_t{p.lengths.tokens} * p.rotary.pairs);
+    prompts.cos = on.scratch<uint8_t>(bytes);
+    prompts.sin = on.scratch<uint8_t>(bytes);
+  }
   return prompts;
 }
 
@@ -102,7 +90,7 @@ void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Con
   AppendShape shape{};
   while (kPartWidth << shape.lanes_log2 < widest) ++shape.lanes_log2;
   const int64_t threads = int64_t{p.lengths.tokens} * p.kv_heads << shape.lanes_log2;
-  shape.threads = append ? ceil_div<int64_t>(threads, kThreads) * kThreads : 0;
+  shape.threads = append ? round_up<int64_t>(threads, kThreads) : 0;
   const int64_t clearing = prompts.tiles ? ceil_div(p.lengths.tokens, kThreads) : 0;
   const Geometry geometry{dim3(1 + shape.threads / kThreads + clearing), kThreads};
   with_type(p.format, [&](auto type) {
@@ -115,10 +103,6 @@ void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Con
     if (is_unsigned(format)) kernel = prepare_kernel<T, Format::kUInt8>;
     launch(kernel, geometry, on, p, prompts, shape);
   });
-}
-
-void launch_check_positions(const Job& p, int32_t* bad_positions, const Context& on) {
-  launch(check_positions_kernel, {dim3(p.lengths.batch), kCheckThreads}, on, p, bad_positions);
 }
 
 }  // namespace ortops::cuda

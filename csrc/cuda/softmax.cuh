@@ -69,10 +69,14 @@ class Softmax {
     });
   }
 
-  // Does work only on the edges of the mask. Only the first lane's `visible` counts.
-  ORTOPS_DEVICE void mask(int first_key, const KeyBits<kKeys>& visible, Scores& scores) const {
+  // Only the first lane's `visible` counts.
+  ORTOPS_DEVICE bool sees_all(int first_key, const KeyBits<kKeys>& visible) const {
     const bool inside = seen_[1].begin <= first_key && first_key + kKeys <= seen_[0].end;
-    if (__all_sync(kAllLanes, inside && (lane_index() > 0 || visible.all()))) return;
+    return __all_sync(kAllLanes, inside && (lane_index() > 0 || visible.all()));
+  }
+
+  ORTOPS_DEVICE void mask(int first_key, const KeyBits<kKeys>& visible, Scores& scores) const {
+    if (sees_all(first_key, visible)) return;
     uint32_t bits[2][KeyBits<kKeys>::kWords];
 #pragma unroll
     for (int e = 0; e < 2 * KeyBits<kKeys>::kWords; ++e) {
@@ -125,6 +129,25 @@ class Softmax {
       sum_[i] += score;
     });
     narrow(scores, weights);
+  }
+
+  // Weighs by the maxima so far, which seldom need to move, and says whether that was right. If
+  // not, `raise` and `weigh` must follow. A row that has no maximum yet gets Inf or NaN here.
+  ORTOPS_DEVICE bool try_to_weigh(const Scores& scores, float factor, Weights& weights) {
+    constexpr float kLargestSum = 1 << 15;  // it bounds the weights, which must fit float16
+    float sums[2];
+#pragma unroll
+    for (int e = 0; e < kKeys / 4; ++e) {
+      const int i = e % 2;
+      const float low = ptx::exp2(scores[e / 2][2 * i] * factor - max_[i]);
+      const float high = ptx::exp2(scores[e / 2][2 * i + 1] * factor - max_[i]);
+      sums[i] = e < 2 ? low + high : sums[i] + low + high;
+      weights[e / 4][e % 4] = pack<T>(low, high);
+    }
+    if (!__all_sync(kAllLanes, sums[0] + sums[1] <= kLargestSum)) return false;
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return true;
   }
 
   ORTOPS_DEVICE static void narrow(const Scores& scores, Weights& weights) {

@@ -42,7 +42,7 @@ class WordReader {
 #pragma unroll
     for (int i = 0; i < 8; ++i) scales_[i] = cache.fixed_scale(head, channel + i);
     if (cache.scaling != Scaling::kPerGroup) return;
-    parameter_bytes_ = cache.group_format == Format::kFloat16 ? 2 : 4;
+    parameter_bytes_ = cache.parameter_bytes();
     groups_ = {static_cast<uint8_t*>(cache.group_params) +
                    cache.group_index(0, head, channel / cache.group_size) * parameter_bytes_,
                uint32_t(cache.group_index(1, 0, 0) * parameter_bytes_)};
@@ -57,8 +57,7 @@ class WordReader {
 
   ORTOPS_DEVICE Chunk convert(const Stored& stored) const {
     constexpr int kFields = 16 / bits_of(kFormat);
-    const float2 map =
-        parameter_bytes_ == 2 ? unpack<Half>(__float_as_uint(stored.group.x)) : stored.group;
+    const float2 map = widen_group(parameter_bytes_, stored.group);
     return make_chunk<T>([&](int i) {
       const uint32_t word = uint64_t{stored.codes} >> i / (2 * kFields) * 32;
       const float2 pair = unpack<T>(widen<T, kFormat>(word, i % kFields));

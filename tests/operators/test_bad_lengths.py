@@ -21,6 +21,9 @@ CASES = {
     "dense-window-cache": Case("dense", SHORT, window=30, window_rows=32, rotary=64),
     "paged-decode": Case("paged", SHORT, rotary=64, position_ids=True, cache="int8", exact=True),
     "paged-prefill": Case("paged", LONG, rotary=64, slot_mapping="natural"),
+    "paged-long-mrope": Case(
+        "paged", ((3, 9), (0, 2000), *SHORT[2:]), heads=(1, 1), dim=16, rotary=16, mrope="sections"
+    ),
     "paged-generic": Case("paged", SHORT, "fp32", dim=12, rotary=12),
     "paged-latent": Case("paged", SHORT, rotary=64, **LATENT),
     "paged-read-only": Case("paged", SHORT, read_only=True),
@@ -43,7 +46,7 @@ def faults(case, node):
             bad["kv_seqlens"] = (-1, LOWEST, capacity + 1, HUGE)
         else:
             bad["past_seqlens"] = (-1, LOWEST, capacity - case.counts[1] + 1, HUGE)
-        if case.rotary and not case.position_ids:  # the longest sequence ends with the tables
+        if case.rotary and "position_ids" not in inputs:  # the longest ends with the tables
             bad["past_seqlens"] += (case.pasts[1] + 1,)
     for name, values in bad.items():
         yield from ((name, 1, value, [1]) for value in values)

@@ -151,6 +151,14 @@ PREFILL = {
     **each(one("paged", f"block{b}", CHUNK, block=b, dim=128) for b in (1, 48, 64, 128, 256)),
     **both("interleaved", CHUNK, dim=128, rotary=64, interleaved=True, packed=True),
     **both("odd-rotary", CHUNK, rotary=22, position_ids=True),
+    **both("ids-few-queries", ((300, 7),), heads=(32, 1), rotary=64, mrope="sections"),
+    **both("ids-mixed", MIXED, heads=(4, 1), dim=128, rotary=32, mrope="interleaved"),
+    **one("paged", "ids-read-only", CHUNK, read_only=True, rotary=64, position_ids=True),
+    **each(  # maxima that leap from one tile to the next
+        one("dense", f"steep-{dtype}-d{d}", ((900, 150),), dim=d, dtype=dtype, scale=2.0, lse=True)
+        for dtype in ("fp16", "bf16")
+        for d in (64, 128)
+    ),
     **both("window", ((0, 600),), window=130, heads=(2, 1), dim=128),
     **both("small-window", CHUNK, window=5),
     **both("softcap", CHUNK, softcap=3.0, dim=256, scale=0.1, heads=(2, 1)),
@@ -214,6 +222,7 @@ LATENT = {
     **latent("verify-h128", ((200, 2),), 128),
     **latent("batch", scattered(150, 80), block=16),
     **latent("prompt", ((40, 70), (300, 1)), 8),
+    **latent("mrope", VERIFY, mrope="interleaved"),
     **latent("block48", PAIR, block=48),
     **latent("nan", VERIFY, poison=True, window=100, softcap=4.0),
     **latent("unmapped-nan", CONTEXTS, poison=True, unmapped=True, block=16),
@@ -282,7 +291,7 @@ def test_decode(case, device):
 PREFILL_GRID = grid(
     PREFILL,
     "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
-    "paged-uint4 paged-many-tiles-d128",
+    "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64",
 )
 
 
