@@ -43,11 +43,13 @@ def _fuse(args: argparse.Namespace) -> None:
     from ortops._export import require_packages
     from ortops._folders import copy_companions
     from ortops._fuse import fuse
-    from ortops._norms import fuse_norms
     from ortops._progress import fusion_progress
+    from ortops._refine import fuse_norms, pack_qkv
 
     if not args.paged and (args.block_size or args.kv_cache or args.last_token_logits):
         raise OrtopsError("--block-size, --kv-cache and --last-token-logits need --paged")
+    if args.pack_qkv and args.target != "ortops":
+        raise OrtopsError("--pack-qkv needs the target 'ortops'")
     if args.norms:
         require_packages("export", "onnxscript")
     with fusion_progress() as progress:
@@ -68,6 +70,8 @@ def _fuse(args: argparse.Namespace) -> None:
     print(report.to_json() if args.json else report)
     if args.norms:
         print(f"onnxscript made {fuse_norms(written)} fusions more", file=sys.stderr)
+    if args.pack_qkv:
+        print(f"{pack_qkv(written)} blocks project Q, K and V at once", file=sys.stderr)
 
 
 def _fuse_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +87,7 @@ def _fuse_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", help="fail if any attention block is left unfused")
     add("--json", action="store_true", help="print the report as JSON")
     add("--norms", action="store_true", help="also apply onnxscript's norm and GELU fusions")
+    add("--pack-qkv", action="store_true", help="merge the Q, K and V projections of each block")
     add = parser.add_argument_group("paged models").add_argument
     add("--paged", action="store_true", help="write a PagedAttention model over packed tokens")
     add("--block-size", type=_positive, metavar="N", help="tokens in a cache block (default: 16)")

@@ -19,7 +19,7 @@ from ortops._export import trace
 from ortops._folders import cache_folder, staged
 from ortops._generate.cache import present_name
 from ortops._library import register
-from ortops._norms import fuse_norms
+from ortops._refine import fuse_norms, pack_qkv
 
 MODEL_PEERS = ("exported", "onnxscript", "ours", "ours-no-graph", "ours-paged")
 _BLOCK_SIZE = 16
@@ -182,6 +182,7 @@ def _model_file(model: Llama, peer: str, device: str, scratch: Path) -> Path:
     else:
         ortops.fuse(exported, path, strict=True, paged=peer == "ours-paged", block_size=_BLOCK_SIZE)
         fuse_norms(path)
+        pack_qkv(path)
     return path
 
 

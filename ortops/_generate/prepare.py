@@ -13,8 +13,8 @@ from ortops._export import export
 from ortops._folders import cache_folder, copy_companions, staged
 from ortops._fuse import fuse
 from ortops._generate.runner import is_paged, load_graph
-from ortops._norms import fuse_norms
 from ortops._progress import fusion_progress
+from ortops._refine import fuse_norms, pack_qkv
 from ortops.passes._files import find_model
 
 
@@ -63,6 +63,7 @@ def _convert(source: Path, folder: Path) -> None:
     print(report.summary, file=sys.stderr)
     if importlib.util.find_spec("onnxscript"):
         fuse_norms(destination)
+    pack_qkv(destination)
     copy_companions(source.parent, folder)
 
 

@@ -79,7 +79,7 @@ def converted(exported, name, *options):
 
 @pytest.fixture(scope="session")
 def fused(exported):
-    return converted(exported, "fused", "--norms")
+    return converted(exported, "fused", "--norms", "--pack-qkv")
 
 
 @pytest.fixture(scope="session")
@@ -89,7 +89,9 @@ def paged(exported):
 
 @pytest.fixture(scope="session")
 def paged_last(exported):
-    return converted(exported, "paged-last", "--paged", "--last-token-logits", "--norms")
+    return converted(
+        exported, "paged-last", "--paged", "--last-token-logits", "--norms", "--pack-qkv"
+    )
 
 
 @pytest.fixture

@@ -70,6 +70,12 @@ def test_norms_leaves_none_of_their_arithmetic(fused):
     assert all(node.op_type != "ReduceMean" for node in nodes)
 
 
+def test_pack_qkv_leaves_one_input_for_all_three(fused, paged_last):
+    for folder in (fused, paged_last):
+        nodes = onnx.load(folder / "model.onnx", load_external_data=False).graph.node
+        assert [node.input[1:3] for node in nodes if node.domain == "ortops"] == [["", ""]] * 2
+
+
 def test_generate_streams_text_and_says_where_it_ran(generate, paged, greedy, device):
     status, output, errors = generate(paged, "--prompt", "Hello", "--device", device)
     (record,) = records(generate(paged, "--prompt", "Hello", "--device", device, "--json")[1])

@@ -1,17 +1,27 @@
-"""Apply onnxscript's fusions of norms and activations, which ORT misses in torch's exports."""
+"""Optional rewrites around the attention of a fused model. Each leaves external weights alone."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from ortops.passes._projections import pack_projections
+
 
 def fuse_norms(path: Path) -> int:
-    """Rewrite the graph in this file, leaving external weights alone; return the fusion count."""
+    """Apply onnxscript's fusions of norms and activations, which ORT misses in torch's exports."""
+    return _rewrite(path, _fuse_norms)
+
+
+def pack_qkv(path: Path) -> int:
+    return _rewrite(path, pack_projections)
+
+
+def _fuse_norms(model: ir.Model) -> int:
     from onnxscript.rewriter.ort_fusions import erfgelu, gelu, rms_normalization, skip_normalization
 
-    model = ir.load(path)
     count = 0
     for fusion in (
         rms_normalization.fuse_rms_normalization,
@@ -22,6 +32,13 @@ def fuse_norms(path: Path) -> int:
     ):
         count += fusion(model)
     RemoveUnusedNodesPass()(model)
+    return count
+
+
+def _rewrite(path: Path, change: Callable[[ir.Model], int]) -> int:
+    """Change the graph in this file, and return the count of changes."""
+    model = ir.load(path)
+    count = change(model)
     with tempfile.TemporaryDirectory(prefix=".ortops-", dir=path.parent) as scratch:
         ir.save(model, Path(scratch, "model.onnx"))
         Path(scratch, "model.onnx").replace(path)
