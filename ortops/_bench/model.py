@@ -21,7 +21,7 @@ from ortops._generate.cache import present_name
 from ortops._library import register
 from ortops._refine import fuse_norms, pack_qkv
 
-MODEL_PEERS = ("exported", "onnxscript", "ours", "ours-no-graph", "ours-paged")
+MODEL_PEERS = ("exported", "onnxscript", "ours", "ours-no-graph", "ours-paged", "ours-qkv")
 _BLOCK_SIZE = 16
 _WEIGHTS = "weights.bin"
 _GRAPH_IDS = itertools.count(1)
@@ -160,7 +160,7 @@ def _session(model: Llama, peer: str, device: str, scratch: Path) -> ort.Inferen
         register(options)
     path = _model_file(model, peer.removesuffix("-no-graph"), device, scratch)
     return open_session(
-        path, options, device, enable_cuda_graph=int(peer in ("ours", "ours-paged"))
+        path, options, device, enable_cuda_graph=int(peer in ("ours", "ours-paged", "ours-qkv"))
     )
 
 
@@ -182,7 +182,8 @@ def _model_file(model: Llama, peer: str, device: str, scratch: Path) -> Path:
     else:
         ortops.fuse(exported, path, strict=True, paged=peer == "ours-paged", block_size=_BLOCK_SIZE)
         fuse_norms(path)
-        pack_qkv(path)
+        if peer == "ours-qkv":
+            pack_qkv(path)
     return path
 
 

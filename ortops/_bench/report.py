@@ -13,6 +13,7 @@ _TITLES = {
     "sdpa": "SDPA",
     "ours-no-graph": "ortops, no graph",
     "ours-paged": "ortops, paged",
+    "ours-qkv": "ortops, one QKV",
     "ours": "ortops",
 }
 _BASELINES = {"layers": "ort", "model": "onnxscript"}
