@@ -3,6 +3,8 @@
 import onnx
 import onnx_ir as ir
 
+from ortops.passes._graph import redirect
+
 _BFLOAT16 = ir.DataType.BFLOAT16
 
 
@@ -17,10 +19,8 @@ def widen_forbidden_nodes(model: ir.Model) -> None:
                 node.replace_input_with(index, cast.outputs[0])
         for wide in [value for value in node.outputs if value.dtype == _BFLOAT16]:
             node.append(cast := _cast(wide, _BFLOAT16))
-            narrowed = cast.outputs[0]
-            wide.replace_all_uses_with(narrowed, replace_graph_outputs=True)
-            cast.replace_input_with(0, wide)
-            wide.name, narrowed.name = narrowed.name, wide.name
+            redirect(wide, cast.outputs[0])
+            cast.replace_input_with(0, wide)  # it was redirected too
             wide.type = ir.TensorType(ir.DataType.FLOAT)
 
 
