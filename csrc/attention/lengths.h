@@ -117,9 +117,9 @@ ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
   return s.fault == Fault::kNone ? s : rejected(b, s.fault);
 }
 
-ORTOPS_SHARED Sequence sequence_at(const Problem& p, int b) {
+ORTOPS_SHARED Sequence sequence_at(const Problem& p, int b, bool checks_ids = true) {
   const Sequence s = read_lengths(p, b);
-  if (!p.rotary.cos || !p.rotary.position_ids) return s;
+  if (!checks_ids || !p.rotary.cos || !p.rotary.position_ids) return s;
   bool inside = true;
   if (p.lengths.bad_positions) {
     inside = !p.lengths.bad_positions[b];
@@ -135,7 +135,7 @@ ORTOPS_SHARED bool owns(const Sequence& s, int token) {
 }
 
 // The sequence that has `token` among its queries; if there is none, one that does not own it.
-ORTOPS_SHARED Sequence owner_of(const Problem& p, int token) {
+ORTOPS_SHARED Sequence owner_of(const Problem& p, int token, bool checks_ids = true) {
   const Lengths& in = p.lengths;
   if (in.batch == 0) return {};
   const bool dense = in.layout == Layout::kDense;
@@ -149,7 +149,7 @@ ORTOPS_SHARED Sequence owner_of(const Problem& p, int token) {
   ORTOPS_ROLLED
   for (int tried = 0; tried < in.batch; ++tried, b = b + 1 == in.batch ? 0 : b + 1) {
     if (!dense && (token < in.query_offsets[b] || token >= in.query_offsets[b + 1])) continue;
-    const Sequence s = sequence_at(p, b);
+    const Sequence s = sequence_at(p, b, checks_ids);
     if (dense || owns(s, token)) return s;
   }
   return {};

@@ -17,8 +17,6 @@ struct HeadPart {
 struct TableRows {
   int of[kMostAxes] = {-1, -1, -1};
 
-  ORTOPS_DEVICE explicit TableRows(int row) { of[0] = row; }
-
   // The ids are used up inside the branch. Otherwise the wait for them, which is also a wait for
   // other loads, would stand in the path without ids too.
   ORTOPS_DEVICE TableRows(const Problem& p, const Sequence& s, int query, bool valid) {
@@ -32,9 +30,6 @@ struct TableRows {
       of[axis] = valid & (unsigned(row) < p.rotary.rows) ? row : -1;
     }
   }
-
-  // An index that varies would move the array out of registers.
-  ORTOPS_DEVICE int on(int axis) const { return axis == 0 ? of[0] : axis == 1 ? of[1] : of[2]; }
 };
 
 // `lanes` neighbouring lanes hold a head, and the whole warp calls each method. Those take arrays,
@@ -68,31 +63,62 @@ class HeadTransform {
              load_chunk(first, channels_[1], channels_[1] < width)}};
   }
 
-  // The heads are of one token, or each of its own. table_row(i, axis) is that of token i, or
-  // negative for none. Without kMayNeedIds there is one axis.
-  template <int kTokens, bool kMayNeedIds, int kCount, class TableRow>
-  ORTOPS_DEVICE void apply(HeadPart (&heads)[kCount], TableRow table_row) const {
-    HeadPart angles[kTokens];
-    fetch_angles<kMayNeedIds>(angles, table_row);
-    normalize(heads);
+  // A negative row gives zeros.
+  ORTOPS_DEVICE HeadPart angles(int row) const {
+    const int64_t index = int64_t{row} * p_.rotary.pairs + column_;
+    return {{load_chunk(p_.rotary.cos, index, turns_ && row >= 0),
+             load_chunk(p_.rotary.sin, index, turns_ && row >= 0)}};
+  }
+
+  // With M-RoPE, the columns that follow height and width come from other rows of the tables.
+  ORTOPS_DEVICE HeadPart angles(const TableRows& rows) const {
+    HeadPart merged = angles(rows.of[0]);
+    if (p_.rotary.axes == 1) return merged;
+    const HeadPart others[] = {angles(rows.of[1]), angles(rows.of[2])};
+    const int first = ptx::keep(column_);  // hoisted, the selectors would make decode spill
+    const uint32_t columns = p_.rotary.columns_of(1, first) | p_.rotary.columns_of(2, first) << 8;
+#pragma unroll
+    for (int e = 0; e < 16; ++e) {
+      const int a = e / 8, c = e / 4 % 2, k = e % 4;
+      const uint32_t taken = columns >> (8 * a + 2 * k);
+      uint32_t& pair = merged.chunks[c].pairs[k];
+      pair = __byte_perm(pair, others[a].chunks[c].pairs[k],
+                         0x3210 + (taken & 1) * 0x44 + (taken & 2) * 0x2200);
+    }
+    return merged;
+  }
+
+  template <int kCount>
+  ORTOPS_DEVICE void normalize(HeadPart (&heads)[kCount]) const {
+    if (!norm_.weight) return;
+#pragma unroll
+    for (HeadPart& x : heads) {
+      float squares = 0.f;
+#pragma unroll
+      for (int i = 0; i < kPartWidth; ++i) squares += at(x, i) * at(x, i);
+      const float inverse =
+          rsqrtf(__fdividef(lane_sum(squares, 1, lanes_), p_.head_size) + norm_.epsilon);
+      x = make_part([&](int i) { return at(x, i) * inverse * (at(weight_, i) + norm_.shift); });
+    }
+  }
+
+  // The heads are of one token, or each of its own.
+  template <int kCount, int kTokens>
+  ORTOPS_DEVICE void rotate(HeadPart (&heads)[kCount], const HeadPart (&angles)[kTokens]) const {
     if (!turns_) return;
     if (p_.rotary.interleaved) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) rotate<true>(heads[i], angles[i % kTokens]);
+      for (int i = 0; i < kCount; ++i) turn<true>(heads[i], angles[i % kTokens]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) rotate<false>(heads[i], angles[i % kTokens]);
+      for (int i = 0; i < kCount; ++i) turn<false>(heads[i], angles[i % kTokens]);
     }
   }
 
   ORTOPS_DEVICE void apply(HeadPart (&head)[1], const TableRows& rows) const {
-    apply<1, true>(head, [&](int, int axis) { return rows.on(axis); });
-  }
-
-  ORTOPS_DEVICE HeadPart angles(const TableRows& rows) const {
-    HeadPart angles[1];
-    fetch_angles<true>(angles, [&](int, int axis) { return rows.on(axis); });
-    return angles[0];
+    const HeadPart by[] = {angles(rows)};
+    normalize(head);
+    rotate(head, by);
   }
 
  private:
@@ -105,43 +131,9 @@ class HeadTransform {
     return {{make_chunk<T>(value), make_chunk<T>([&](int i) { return value(8 + i); })}};
   }
 
-  ORTOPS_DEVICE HeadPart fetch_row(int row) const {
-    const int64_t index = int64_t{row} * p_.rotary.pairs + column_;
-    return {{load_chunk(p_.rotary.cos, index, turns_ && row >= 0),
-             load_chunk(p_.rotary.sin, index, turns_ && row >= 0)}};
-  }
-
-  // With M-RoPE, the columns that follow height and width come from other rows of the tables.
-  template <bool kMayNeedIds, int kTokens, class TableRow>
-  ORTOPS_DEVICE void fetch_angles(HeadPart (&angles)[kTokens], TableRow table_row) const {
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) angles[i] = fetch_row(table_row(i, 0));
-    if (!kMayNeedIds || p_.rotary.axes == 1) return;
-    constexpr int kAtOnce = kTokens == 1 ? 2 : 1;  // axes that there are registers for
-#pragma unroll 1
-    for (int first = 1; first < kMostAxes; first += kAtOnce) {
-      uint32_t columns = 0;
-      HeadPart others[kAtOnce][kTokens];
-#pragma unroll
-      for (int a = 0; a < kAtOnce; ++a)
-        columns |= p_.rotary.columns_of(first + a, column_) << 8 * a;
-#pragma unroll
-      for (int e = 0; e < kAtOnce * kTokens; ++e)
-        others[e / kTokens][e % kTokens] = fetch_row(table_row(e % kTokens, first + e / kTokens));
-#pragma unroll
-      for (int e = 0; e < kAtOnce * kTokens * 8; ++e) {
-        const int a = e / 8 / kTokens, i = e / 8 % kTokens, c = e / 4 % 2, k = e % 4;
-        const uint32_t taken = columns >> (8 * a + 2 * k);
-        uint32_t& pair = angles[i].chunks[c].pairs[k];
-        pair = __byte_perm(pair, others[a][i].chunks[c].pairs[k],
-                           0x3210 + (taken & 1) * 0x44 + (taken & 2) * 0x2200);
-      }
-    }
-  }
-
   // In T, with each product rounded, so that the result has the bits of an unfused model's.
   template <bool kInterleaved>
-  ORTOPS_DEVICE static void rotate(HeadPart& x, const HeadPart& angles) {
+  ORTOPS_DEVICE static void turn(HeadPart& x, const HeadPart& angles) {
     constexpr uint32_t kLowSign = 0x8000;
     const auto& [cos, sin] = angles.chunks;
 #pragma unroll
@@ -162,20 +154,6 @@ class HeadTransform {
         x.chunks[1].pairs[k] =
             pair_plus<T>(pair_times<T>(b, cos.pairs[k]), pair_times<T>(a, sin.pairs[k]));
       }
-    }
-  }
-
-  template <int kCount>
-  ORTOPS_DEVICE void normalize(HeadPart (&heads)[kCount]) const {
-    if (!norm_.weight) return;
-#pragma unroll
-    for (HeadPart& x : heads) {
-      float squares = 0.f;
-#pragma unroll
-      for (int i = 0; i < kPartWidth; ++i) squares += at(x, i) * at(x, i);
-      const float inverse =
-          rsqrtf(__fdividef(lane_sum(squares, 1, lanes_), p_.head_size) + norm_.epsilon);
-      x = make_part([&](int i) { return at(x, i) * inverse * (at(weight_, i) + norm_.shift); });
     }
   }
 

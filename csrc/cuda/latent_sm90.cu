@@ -58,8 +58,8 @@ ORTOPS_DEVICE void stage_latent_queries(const Job& p, const Piece& piece, Tiles&
   ptx::commit_copies();
 #pragma unroll 1
   for (int part = 0; part * 8 < pairs; part += kLanes) {
-    stage_queries<T, kCount, kLanes, 1, /*kMayNeedIds=*/true, /*kTurningOnly=*/true>(
-        p, tile, piece.kv_head, first_row, tiles.queries, part);
+    stage_queries<T, kCount, kLanes, 1, /*kLatent=*/true>(p, tile, piece.kv_head, first_row,
+                                                          tiles.queries, part);
   }
   ptx::wait_for_copies<0>();
   ptx::fence_async_proxy();

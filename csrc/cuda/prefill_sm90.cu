@@ -37,7 +37,7 @@ struct Prefill {
   static constexpr int kTurnBarrier = 1, kGroupBarrier = kTurnBarrier + kGroups;
   static constexpr int kLanes = width_bucket(kWidth) / kPartWidth;
   // An item is claimed when the one before has this many tiles left to load, in time for its Q.
-  static constexpr int kLeadTiles = kHasPorters ? 4 : 1;
+  static constexpr int kLeadTiles = kHasPorters ? 6 : 1;
   // Wider heads lack the registers, and find new maxima while they wait for the product with V.
   static constexpr bool kTriesOldMaxima = kWidth <= 128;
   using Rows = Softmax<T, kKeys>;
@@ -47,11 +47,18 @@ struct Prefill {
     Ring<Tile<kRows, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
     Ring<Tile<kKeys, kWidth>, kStages> keys;
     Ring<Tile<kKeys, kValueWidth>, kStages> values;
+    Tile<kRows, kValueWidth> gate;  // exists only where porters fill it; see `shared_bytes`
   };
+
+  // What the tiles do not take is left to the L1 cache.
+  static int shared_bytes(const Problem& p) {
+    return kSharedBytes<Tiles> - (kHasPorters && p.gate.data ? 0 : sizeof(Tiles::gate));
+  }
 
   struct Signals {
     Ring<KeyBits<kKeys>, kStages> visible;
     Ring<Claim, 4> claims;
+    Claim rehearsal;
     RingBarriers<kStages, 1> keys, values;
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
@@ -117,11 +124,8 @@ struct Prefill {
       __syncwarp();
       // What is read next: this item's Q, and the gate of the one that is ending.
       const bool more = claim.kv_head < p.kv_heads;
-      if (more && n > 0) {
-        prefetch_heads(p.query, claim);
-        prefetch_angles(claim.tile);
-      }
-      if (p.gate.data && n > 0) prefetch_heads(p.gate, signals.claims[n - 1]);
+      if (more && n > 0) prefetch_heads(p.query, claim);
+      if (!kHasPorters && p.gate.data && n > 0) prefetch_heads(p.gate, signals.claims[n - 1]);
       if (!more) return;
       signals.nearly_loaded.wait(n);
       __syncwarp();
@@ -140,16 +144,6 @@ struct Prefill {
         if (slab < p.head_size) ptx::prefetch_line(head + slab);
       }
     }
-  }
-
-  ORTOPS_DEVICE void prefetch_angles(const RowTile& tile) {
-    if (!p.rotary.cos || p.rotary.pairs == 0 || lane_index() >= 2) return;
-    const int first = place_of(p, 0, tile.first_row).query;
-    const int last = place_of(p, 0, tile.first_row + tile.rows - 1).query;
-    const T* table = static_cast<const T*>(lane_index() ? p.rotary.sin : p.rotary.cos);
-    const int64_t row = first_rotary_row(p, tile.sequence) + first;
-    ptx::prefetch_to_l2(table + row * p.rotary.pairs,
-                        (last - first + 1) * p.rotary.pairs * sizeof(T));
   }
 
   ORTOPS_DEVICE void load_keys(const CacheMap& cache) {
@@ -189,31 +183,35 @@ struct Prefill {
     });
   }
 
-  // A porter has 32 rows. It brings the next item's Q, and then takes this one's output. The first
-  // Q and the last output are left to the math warps, which have nothing else to do then; the last
-  // gate comes to them in place of a next Q.
+  // A porter has 32 rows. It brings the next item's Q and this one's gate, and then takes this
+  // one's output. The first Q and the last output are left to the math warps, which have nothing
+  // else to do then.
   ORTOPS_DEVICE void carry_rows(int first_row) {
     signals.rows.filled(0).arrive();
     for_each_claim([&](const Claim& claim, unsigned n) {
+      const auto each_half = [&](auto body) {
+#pragma unroll 1
+        for (int row = first_row; row < first_row + 32; row += 16)
+          body(Writer(p, claim.tile, claim.kv_head, row));
+      };
       const bool more = wait_for_claim(n + 1);
+      if (p.gate.data) each_half([&](Writer&& writer) { writer.copy_gate(tiles.gate); });
       if (more) {
         const Claim& next = signals.claims[n + 1];
         stage_queries<T, 32, kLanes, 2>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
         ptx::fence_async_proxy();
         signals.rows.filled(n + 1).arrive();
       }
-#pragma unroll 1
-      for (int row = first_row; row < first_row + 32 && (more || p.gate.data); row += 16) {
-        Writer writer(p, claim.tile, claim.kv_head, row);
-        writer.load_gate();
-        if (more) {
-          signals.rows.wait_until_released(n);
-          writer.store(tiles.rows[n]);
-        } else {
-          writer.put_gate(tiles.rows[n + 1]);
-        }
+      if (p.gate.data) {
+        ptx::wait_for_copies<0>();
+        each_half([&](Writer&& writer) { writer.squash_gate(tiles.gate); });
       }
-      if (!more) signals.rows.filled(n + 1).arrive();
+      if (!more) return signals.rows.filled(n + 1).arrive();
+      signals.rows.wait_until_released(n);
+      each_half([&](Writer&& writer) {
+        if (p.gate.data) writer.take_gate(tiles.gate);
+        writer.store(tiles.rows[n]);
+      });
     });
   }
 
@@ -225,16 +223,29 @@ struct Prefill {
     ptx::arrive_at_barrier(kTurnBarrier + (group + 1 == kGroups ? 0 : group + 1), 2 * kWarpgroup);
   }
 
+  // Fetching this code takes longer than running it, so it runs twice: first on the step's first
+  // token, while the previous kernel is still at work. That one has waited for all that Q needs.
+  ORTOPS_DEVICE void stage_first_queries(int first_row) {
+#pragma unroll 1
+    for (int is_real = 0; is_real < 2; ++is_real) {
+      if (is_real && !wait_for_claim(0)) return;
+      const Claim& claim = is_real ? signals.claims[0] : signals.rehearsal;
+      stage_queries<T, 16, kLanes>(p, claim.tile, claim.kv_head, first_row, tiles.rows[0]);
+    }
+  }
+
   ORTOPS_DEVICE void attend(int warp) {
     const int group = warp / 4, first_row = warp * 16;
     const float factor = Rows::factor_of(p);
     unsigned use = 0;
 
+    if (kHasPorters) stage_first_queries(first_row);
     if (group == kGroups - 1) pass_turn(group);
     for_each_claim([&](const Claim& claim, unsigned n) {
       const RowTile& tile = claim.tile;
       if (!kHasPorters || n == 0) {
-        stage_queries<T, 16, kLanes>(p, tile, claim.kv_head, first_row, tiles.rows[n]);
+        if (!kHasPorters)
+          stage_queries<T, 16, kLanes>(p, tile, claim.kv_head, first_row, tiles.rows[n]);
         ptx::fence_async_proxy();
         ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);
       }
@@ -324,7 +335,7 @@ struct Prefill {
         writer.load_gate();
       } else if (p.gate.data) {
         signals.rows.wait_until_full(n + 1);
-        writer.take_gate(tiles.rows[n + 1]);
+        writer.take_gate(tiles.gate);
       }
       writer.store(tiles.rows[n]);
     });
@@ -345,15 +356,16 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     ptx::prefetch_map(keys.map);
     ptx::prefetch_map(values.map);
     signals.init();
+    signals.rehearsal = {{Sequence{}, 0, lesser(p.group_size, Kernel::kRows)}, 0};
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  ptx::begin_kernel();
 
   Kernel kernel{p, prompts, shared_storage<typename Kernel::Tiles>(), signals};
   const int warp = warp_index();
   if (warp < 4) {
     ptx::shrink_registers<Kernel::kLoaderRegisters>();
+    ptx::begin_kernel();  // the others wait for a claim
     if (warp == 0) kernel.load_keys(keys);
     if (warp == 1) kernel.load_values(values);
     if (warp == 2) kernel.claim_items();
@@ -375,8 +387,8 @@ void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on
       const int blocks =
           lesser<int64_t>(int64_t{prompts.max_tiles} * p.kv_heads, on.device.multiprocessors);
       launch(prefill_sm90_kernel<Kernel>,
-             {dim3(blocks), Kernel::kWarps * 32, kSharedBytes<typename Kernel::Tiles>}, on, p,
-             prompts, map_cache(p, prompts.key, prompts.staged_slots, Kernel::kKeys),
+             {dim3(blocks), Kernel::kWarps * 32, Kernel::shared_bytes(p)}, on, p, prompts,
+             map_cache(p, prompts.key, prompts.staged_slots, Kernel::kKeys),
              map_cache(p, prompts.value, prompts.staged_slots, Kernel::kKeys));
     });
   });

@@ -1,5 +1,8 @@
 // The launch before a prompt or a separate append: K and V go to the cache in 16-byte accesses,
 // outputs that no kernel will write are cleared, and one block lists the prompts' tiles.
+//
+// After `launch_positions`, which has waited for all inputs, it starts early: it takes every id for
+// valid, and waits only when nothing else is left to do.
 
 #include "cuda/append.cuh"
 #include "cuda/prompts.cuh"
@@ -9,40 +12,71 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// A thread has one part of one head of one token.
+// Heads of a token that share their lanes, and so the search for its slot and its angles.
+// Quantizing takes the registers for more than one.
+ORTOPS_SHARED constexpr int heads_at_once(Format cache) { return bits_of(cache) == 16 ? 2 : 1; }
+
+// A thread has one part of a set of heads of one token.
 struct AppendShape {
-  int lanes_log2;   // for a head
-  int64_t threads;  // whole blocks
+  int lanes_log2;  // for a set
+  int sets;        // for a token
+  int first_block;
 };
+
+ORTOPS_DEVICE bool starts_early(const Problem& p) { return p.lengths.bad_positions; }
 
 template <class T, Format kFormat>
 ORTOPS_DEVICE void append(const Job& p, const AppendShape& shape, int64_t thread) {
-  const unsigned row = thread >> shape.lanes_log2, lanes = 1 << shape.lanes_log2;
-  const int token = row / p.kv_heads;
-  const bool in_step = token < p.lengths.tokens;
-  // The kernel that checks positions has waited for all inputs, so K and V can load meanwhile.
-  const bool overlaps = p.lengths.bad_positions;
-  if (!overlaps) ptx::begin_kernel();
-  NewPart<T, kFormat> part(p, token, row % p.kv_heads, thread & (lanes - 1), lanes, in_step);
-  if (overlaps) ptx::begin_kernel();
-  const Sequence s = in_step ? owner_of(p, token) : Sequence{};
-  part.transform(p.angles_by_token ? TableRows(owns(s, token) ? token : -1)
-                                   : TableRows(p, s, token - s.first_token, owns(s, token)));
-  part.write(owns(s, token) ? write_slot(p, s, token - s.first_token) : kNoSlot);
+  constexpr int kHeads = heads_at_once(kFormat);
+  const unsigned set = thread >> shape.lanes_log2, lanes = 1 << shape.lanes_log2;
+  const int token = set / shape.sets;
+  const bool in_step = token < p.lengths.tokens, is_early = starts_early(p);
+  if (!is_early) ptx::begin_kernel();
+  NewPart<T, kFormat, kHeads> part(p, token, set % shape.sets * kHeads, thread & (lanes - 1), lanes,
+                                   in_step);
+  const Sequence s = in_step ? owner_of(p, token, /*checks_ids=*/!is_early) : Sequence{};
+  const bool owned = owns(s, token);
+  HeadPart angles{};
+  if (!p.angles_by_token) angles = part.angles(TableRows(p, s, token - s.first_token, owned));
+  int slot = owned ? write_slot(p, s, token - s.first_token) : kNoSlot;
+  part.normalize();
+  if (is_early) {
+    ptx::begin_kernel();
+    if (p.angles_by_token) angles = part.angles(owned ? token : -1);
+    if (p.lengths.bad_positions[s.index]) slot = kNoSlot;
+  }
+  part.rotate(angles);
+  part.write(slot);
 }
 
-// The first block lists, the next ones append, and the rest clear: none waits for another's job.
+ORTOPS_DEVICE bool has_bad_positions(const Problem& p) {
+  bool bad = false;
+#pragma unroll 1
+  for (int b = threadIdx.x; b < p.lengths.batch; b += kThreads)
+    bad |= p.lengths.bad_positions[b] != 0;
+  return __syncthreads_or(bad);
+}
+
+// The first block lists, the next ones clear, and the rest append: none waits for another's job.
 template <class T, Format kFormat>
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void __launch_bounds__(kThreads, heads_at_once(kFormat) > 1 ? 5 : 7)
     prepare_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
                    const AppendShape shape) {
-  const int64_t thread = thread_in_grid() - kThreads;
-  if (blockIdx.x > 0 && thread < shape.threads) return append<T, kFormat>(p, shape, thread);
-  ptx::begin_kernel();
-  if (blockIdx.x > 0) {
-    clear_unowned_outputs(p, thread - shape.threads, threads_in_grid() - kThreads - shape.threads);
-  } else if (prompts.tiles) {
-    list_prompt_tiles<kThreads>(p, prompts);
+  const int others = shape.first_block * kThreads;
+  if (blockIdx.x >= shape.first_block)
+    return append<T, kFormat>(p, shape, thread_in_grid() - others);
+  bool checks_ids = !starts_early(p);
+  if (checks_ids) ptx::begin_kernel();
+#pragma unroll 1
+  for (;; checks_ids = true) {
+    if (blockIdx.x > 0) {
+      clear_unowned_outputs(p, thread_in_grid() - kThreads, others - kThreads, checks_ids);
+    } else if (prompts.tiles) {
+      list_prompt_tiles<kThreads>(p, prompts, checks_ids);
+    }
+    if (checks_ids) return;
+    ptx::begin_kernel();
+    if (!has_bad_positions(p)) return;
   }
 }
 
@@ -87,15 +121,15 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
 
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on) {
   const int widest = greater(p.head_size, p.value_size);
+  const Format format = append ? p.key.format : p.format;
   AppendShape shape{};
   while (kPartWidth << shape.lanes_log2 < widest) ++shape.lanes_log2;
-  const int64_t threads = int64_t{p.lengths.tokens} * p.kv_heads << shape.lanes_log2;
-  shape.threads = append ? round_up<int64_t>(threads, kThreads) : 0;
-  const int64_t clearing = prompts.tiles ? ceil_div(p.lengths.tokens, kThreads) : 0;
-  const Geometry geometry{dim3(1 + shape.threads / kThreads + clearing), kThreads};
+  shape.sets = append ? ceil_div(p.kv_heads, heads_at_once(format)) : 0;
+  shape.first_block = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, kThreads) : 0);
+  const int64_t threads = int64_t{p.lengths.tokens} * shape.sets << shape.lanes_log2;
+  const Geometry geometry{dim3(shape.first_block + ceil_div<int64_t>(threads, kThreads)), kThreads};
   with_type(p.format, [&](auto type) {
     using T = decltype(type);
-    const Format format = append ? p.key.format : p.format;
     auto kernel = prepare_kernel<T, kFormatOf<T>>;
     if (format == Format::kInt8) kernel = prepare_kernel<T, Format::kInt8>;
     if (format == Format::kInt4) kernel = prepare_kernel<T, Format::kInt4>;

@@ -11,12 +11,12 @@ ORTOPS_DEVICE KeyRange keys_in_use(const Problem& p, const Sequence& s) {
 
 // One block lists the tiles, each sequence's longest first, and finds room for staged keys.
 template <int kThreads>
-ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts) {
+ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts, bool checks_ids) {
   __shared__ int3 listed[kThreads];  // a sequence's first tile, its tile count and its first slot
   int64_t tiles = 0, slots = 0;
   for (int first = 0; first < p.lengths.batch; first += blockDim.x) {
     const int b = first + threadIdx.x, active = lesser<int>(p.lengths.batch - first, blockDim.x);
-    Sequence s = threadIdx.x < active ? sequence_at(p, b) : Sequence{};
+    Sequence s = threadIdx.x < active ? sequence_at(p, b, checks_ids) : Sequence{};
     bool is_prompt = s.queries > prompts.routing.threshold;
     if (prompts.routing.staged_at) {
       const KeyRange keys = is_prompt ? keys_in_use(p, s) : KeyRange{};
@@ -38,7 +38,7 @@ ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts) {
     for (int i = threadIdx.x / 32; i < active; i += blockDim.x / 32) {
       const auto [first_tile, tile_count, first_slot] = listed[i];
       if (tile_count == 0) continue;
-      Sequence prompt = sequence_at(p, first + i);
+      Sequence prompt = read_lengths(p, first + i);
       prompt.first_slot = first_slot;
       // Only sequences whose offsets overlap can overflow the list.
       for (int t = lane_index(); t < lesser(tile_count, prompts.max_tiles - first_tile); t += 32) {

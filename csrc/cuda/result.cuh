@@ -21,7 +21,7 @@ struct RowPlace {
 };
 
 ORTOPS_DEVICE RowPlace place_of(const Job& p, int kv_head, int row) {
-  const int query = p.group_size == 1 ? row : __umul64hi(row, p.group_reciprocal);
+  const int query = p.group_size == 1 ? row : __umul64hi(unsigned(row), p.group_reciprocal);
   return {query, row + (kv_head - query) * p.group_size};
 }
 
@@ -59,13 +59,14 @@ ORTOPS_DEVICE Normalizer normalize(const Job& p, float sink, float max, float su
 
 // Zeroes the outputs of padding and of sequences with a fault. Whole warps call it; each lane looks
 // at a token, spread out so that a run of padding falls to many warps.
-ORTOPS_DEVICE void clear_unowned_outputs(const Job& p, int thread, int threads) {
+ORTOPS_DEVICE void clear_unowned_outputs(const Job& p, int thread, int threads,
+                                         bool checks_ids = true) {
   const int64_t bytes = bytes_of(p.format, int64_t{p.heads} * p.value_size);
   const int warps = threads / 32;
   for (int64_t first = thread / 32; first < p.lengths.tokens; first += threads) {
     const int64_t mine = first + int64_t{lane_index()} * warps;
-    uint32_t unowned =
-        __ballot_sync(kAllLanes, mine < p.lengths.tokens && !owns(owner_of(p, mine), mine));
+    uint32_t unowned = __ballot_sync(
+        kAllLanes, mine < p.lengths.tokens && !owns(owner_of(p, mine, checks_ids), mine));
     for (; unowned; unowned &= unowned - 1) {
       const int64_t token = first + int64_t{__ffs(unowned) - 1} * warps;
       uint8_t* row = static_cast<uint8_t*>(p.output) + token * bytes;

@@ -7,16 +7,12 @@
 
 namespace ortops::cuda {
 
-// A prompt's queries have neighbouring rows of the rotary tables, from this one on.
-ORTOPS_DEVICE int first_rotary_row(const Job& p, const Sequence& s) {
-  return p.angles_by_token ? s.first_token : s.origin + s.past;
-}
-
 // Normalizes and rotates kCount rows of Q, from `first_row` of the tile on. kLanes lanes take the
 // parts from `first_part` on, and have registers for the angles of kMostTokens tokens. Rows past
 // the tile's end repeat its last ones, so that no load needs a condition of its own.
-template <class T, int kCount, int kLanes, int kMostTokens = 4, bool kMayNeedIds = false,
-          bool kTurningOnly = false, int kRows, int kWidth>
+// The latent kernel wants only the channels that turn, and has no gathered angles.
+template <class T, int kCount, int kLanes, int kMostTokens = 4, bool kLatent = false, int kRows,
+          int kWidth>
 ORTOPS_DEVICE void stage_queries(const Job& p, const RowTile& tile, int kv_head, int first_row,
                                  Tile<kRows, kWidth>& target, int first_part = 0) {
   constexpr int kAtOnce = 32 / kLanes;
@@ -26,25 +22,31 @@ ORTOPS_DEVICE void stage_queries(const Job& p, const RowTile& tile, int kv_head,
     for (int done = 0; done < kCount; done += kAtOnce * kInFlight) {
       const int lane = ptx::keep(lane_index()) % 32;
       const int row = first_row + done + lane / kLanes * kInFlight;
-      const auto place = [&](int token) {
-        return place_of(p, kv_head, tile.first_row + lesser(row + token, tile.rows - kEach));
-      };
       const HeadTransform<T> transform(p, p.query_norm, first_part + lane % kLanes, kLanes);
-      HeadPart queries[kInFlight];
+      const Sequence& s = tile.sequence;
+      HeadPart queries[kInFlight], angles[tokens.value];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const auto [query, head] = place(i / kEach);
-        const int64_t index = p.query.index(tile.sequence.first_token + query, head + i % kEach);
-        queries[i] = transform.fetch(p.query.data, index, p.head_size);
+      for (int t = 0; t < tokens.value; ++t) {
+        const auto [query, head] =
+            place_of(p, kv_head, tile.first_row + lesser(row + t, tile.rows - kEach));
+        const T* source =
+            static_cast<const T*>(p.query.data) + p.query.index(s.first_token + query, head);
+#pragma unroll
+        for (int i = 0; i < kEach; ++i, source += p.query.head_stride)
+          queries[t * kEach + i] = transform.fetch(source, 0, p.head_size);
+        if constexpr (kLatent) {
+          angles[t] = transform.angles(TableRows(p, s, query, true));
+        } else {
+          angles[t] =
+              transform.angles((p.angles_by_token ? s.first_token : s.origin + s.past) + query);
+        }
       }
-      transform.template apply<tokens.value, kMayNeedIds>(queries, [&](int token, int axis) {
-        return kMayNeedIds ? rotary_row(p, tile.sequence, place(token).query, axis)
-                           : first_rotary_row(p, tile.sequence) + place(token).query;
-      });
+      transform.normalize(queries);
+      transform.rotate(queries, angles);
 #pragma unroll
       for (int e = 0; e < 2 * kInFlight; ++e) {
         const int i = e / 2, channel = transform.channel(e % 2);
-        if (kTurningOnly ? transform.turns() : kLanes * kPartWidth == kWidth || channel < kWidth)
+        if (kLatent ? transform.turns() : kLanes * kPartWidth == kWidth || channel < kWidth)
           store_chunk(target.at(row + i, channel >> 3), queries[i].chunks[e % 2]);
       }
     }
@@ -72,24 +74,41 @@ ORTOPS_DEVICE void deposit_rows(const float (&output)[kBlocks][4], const float (
 template <class T, int kValueWidth>
 class RowWriter {
  public:
+  // Each lane finds one row, and the others ask it. Rows past the tile's end repeat its last one.
   ORTOPS_DEVICE RowWriter(const Job& p, const RowTile& tile, int kv_head, int first_row)
-      : p_(p), tile_(tile), kv_head_(kv_head), first_row_(first_row) {}
+      : p_(p), first_row_(first_row), rows_(tile.rows) {
+    const int found_row = lesser<int>(first_row + lane() % 16, rows_ - 1);
+    const RowPlace place = place_of(p, kv_head, tile.first_row + found_row);
+    token_ = tile.sequence.first_token + place.query;
+    head_ = place.head;
+  }
 
   // Comes before `store`, and needs no rows yet.
   ORTOPS_DEVICE void load_gate() {
     if (!p_.gate.data) return;
-    const Rows sources = rows_in(p_.gate);
     // Padding repeats the last chunk, so that no load needs a condition.
-    each([&](int slab, int i) {
-      gate_[slab][i] = load_chunk(sources.first[i], lesser(channel(slab), p_.value_size - 8), true);
+    const unsigned last = (p_.value_size >> 3) - 1;
+    each_in(p_.gate, [&](int slab, int i, const Chunk* source) {
+      gate_[slab][i] = load_chunk(source + lesser(chunk(slab), last), 0, true);
     });
     each([&](int slab, int i) { gate_[slab][i] = sigmoids(gate_[slab][i]); });
   }
 
-  // Through these, one warp can do `load_gate` for another.
+  // `load_gate` by way of a tile: copy, wait for the copies, squash, and then take. Another warp
+  // may do the last step.
   template <int kRows, int kWidth>
-  ORTOPS_DEVICE void put_gate(Tile<kRows, kWidth>& target) const {
-    each([&](int slab, int i) { own_chunk(target, slab, i) = gate_[slab][i]; });
+  ORTOPS_DEVICE void copy_gate(Tile<kRows, kWidth>& target) const {
+    each_in(p_.gate, [&](int slab, int i, const Chunk* source) {
+      ptx::copy_async(target.address() + own_offset<kRows, kWidth>(slab, i),
+                      source + chunk(0) + slab * 8, has_chunk(slab));
+    });
+    ptx::commit_copies();
+  }
+
+  template <int kRows, int kWidth>
+  ORTOPS_DEVICE void squash_gate(Tile<kRows, kWidth>& tile) {
+    take_gate(tile);
+    each([&](int slab, int i) { own_chunk(tile, slab, i) = sigmoids(gate_[slab][i]); });
   }
 
   template <int kRows, int kWidth>
@@ -111,11 +130,10 @@ class RowWriter {
         }
       });
     }
-    const Rows targets = rows_in({p_.output, int64_t{p_.heads} * p_.value_size, p_.value_size});
-    const int rows = tile_.rows;
-    each([&](int slab, int i) {
-      if ((row(i) < rows) & (channel(slab) < p_.value_size))
-        store_chunk(targets.first[i] + channel(slab), chunks[slab][i]);
+    const Tokens output{p_.output, int64_t{p_.heads} * p_.value_size, p_.value_size};
+    each_in(output, [&](int slab, int i, Chunk* target) {
+      if ((first_row_ + own_row(i) < rows_) & has_chunk(slab))
+        store_chunk(target + chunk(0) + slab * 8, chunks[slab][i]);
     });
     __syncwarp();
   }
@@ -123,10 +141,6 @@ class RowWriter {
  private:
   static constexpr int kSlabs = kValueWidth / kSlabWidth;
   static constexpr int kOwnRows = 4;
-
-  struct Rows {
-    T* first[kOwnRows];
-  };
 
   // By tanh, which is one slow instruction where an exponential and a division are two.
   ORTOPS_DEVICE static Chunk sigmoids(Chunk chunk) {
@@ -144,31 +158,38 @@ class RowWriter {
     for (int e = 0; e < kSlabs * kOwnRows; ++e) visit(e % kSlabs, e / kSlabs);
   }
 
-  ORTOPS_DEVICE int row(int i) const { return first_row_ + i * 4 + lane_index() / 8; }
-  ORTOPS_DEVICE static int channel(int slab) { return slab * kSlabWidth + lane_index() % 8 * 8; }
+  // Also passes the row's first chunk in `array`.
+  template <class Visit>
+  ORTOPS_DEVICE void each_in(const Tokens& array, Visit visit) const {
+    const auto found =
+        reinterpret_cast<uintptr_t>(static_cast<T*>(array.data) + array.index(token_, head_));
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      auto* first = reinterpret_cast<Chunk*>(__shfl_sync(kAllLanes, found, own_row(i)));
+      __builtin_assume(__isGlobal(first));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) visit(slab, i, first);
+    }
+  }
+
+  ORTOPS_DEVICE static unsigned lane() { return lane_index(); }
+  ORTOPS_DEVICE static int own_row(int i) { return i * 4 + lane() / 8; }
+  ORTOPS_DEVICE static unsigned chunk(int slab) { return slab * 8 + lane() % 8; }
+  ORTOPS_DEVICE bool has_chunk(int slab) const { return chunk(slab) * 8 < p_.value_size; }
+
+  // The swizzle repeats after eight rows, so `first_row_` has no part in it.
+  template <int kRows, int kWidth>
+  ORTOPS_DEVICE int own_offset(int slab, int i) const {
+    return first_row_ * kSlabRowBytes + Tile<kRows, kWidth>::offset(own_row(i), chunk(slab));
+  }
 
   template <int kRows, int kWidth>
   ORTOPS_DEVICE Chunk& own_chunk(Tile<kRows, kWidth>& tile, int slab, int i) const {
-    return *reinterpret_cast<Chunk*>(tile.at(row(i), slab * 8 + lane_index() % 8));
-  }
-
-  // Each lane finds one row, and the others ask it. Rows past the tile's end repeat its last one.
-  ORTOPS_DEVICE Rows rows_in(const Tokens& array) const {
-    const int own_row = lesser(first_row_ + lane_index() % 16, tile_.rows - 1);
-    const RowPlace place = place_of(p_, kv_head_, tile_.first_row + own_row);
-    const int64_t own_index = array.index(tile_.sequence.first_token + place.query, place.head);
-    Rows rows;
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      rows.first[i] =
-          static_cast<T*>(array.data) + __shfl_sync(kAllLanes, own_index, row(i) - first_row_);
-    }
-    return rows;
+    return *reinterpret_cast<Chunk*>(tile.bytes + own_offset<kRows, kWidth>(slab, i));
   }
 
   const Job& p_;
-  const RowTile& tile_;
-  int kv_head_, first_row_;
+  int first_row_, rows_, token_, head_;
   Chunk gate_[kSlabs][kOwnRows] = {};
 };
 

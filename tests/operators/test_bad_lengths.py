@@ -24,6 +24,10 @@ CASES = {
     "paged-long-mrope": Case(
         "paged", ((3, 9), (0, 2000), *SHORT[2:]), heads=(1, 1), dim=16, rotary=16, mrope="sections"
     ),
+    "paged-gated-prompts": Case(
+        "paged", LONG, heads=(3, 3), dim=128, rotary=128, mrope="sections", gate=True, norm="qk"
+    ),
+    "paged-staged": Case("paged", LONG, rotary=64, position_ids=True, cache="int8", exact=True),
     "paged-generic": Case("paged", SHORT, "fp32", dim=12, rotary=12),
     "paged-latent": Case("paged", SHORT, rotary=64, **LATENT),
     "paged-read-only": Case("paged", SHORT, read_only=True),

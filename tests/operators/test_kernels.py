@@ -116,6 +116,7 @@ PROMPT = prompts(333)
 CHUNKS = ((0, 130), (517, 201), (100, 0), (45, 259))
 CHUNK = ((301, 197),)
 MIXED = ((700, 1), (0, 300), (33, 1), (1200, 4), (150, 141), (0, 1), (9, 0), (400, 40))
+BLOCK = {"gate": True, "norm": "qk", "mrope": "interleaved"}
 
 PREFILL = {
     **each(both(f"d{d}", PROMPT, dim=d, heads=(2, 1)) for d in (64, 128, 256)),
@@ -140,10 +141,8 @@ PREFILL = {
         prompts(*[70, 33] * 20),
         heads=(32, 8),
         dim=72,
-        gate=True,
-        norm="qk",
         rotary=64,
-        mrope="interleaved",
+        **BLOCK,
     ),
     **both("mixed", MIXED, heads=(4, 1), dim=128, rotary=128, lse=True),
     **one("paged", "mixed-b256", MIXED, block=256, dtype="fp16", tight=True, sink="heads"),
@@ -153,6 +152,11 @@ PREFILL = {
     **both("odd-rotary", CHUNK, rotary=22, position_ids=True),
     **both("ids-few-queries", ((300, 7),), heads=(32, 1), rotary=64, mrope="sections"),
     **both("ids-mixed", MIXED, heads=(4, 1), dim=128, rotary=32, mrope="interleaved"),
+    **each(  # KV heads that do not fill the append's sets, and a group wider than a tile
+        both(f"ids-{n}-{k}", lengths, heads=(n, k), dim=128, rotary=128, **BLOCK)
+        for n, k, lengths in ((9, 3, CHUNK), (5, 5, CHUNK), (132, 1, ((40, 9),)))
+    ),
+    **one("paged", "ids-int8", CHUNKS, heads=(3, 3), cache="int8", rotary=64, position_ids=True),
     **one("paged", "ids-read-only", CHUNK, read_only=True, rotary=64, position_ids=True),
     **each(  # maxima that leap from one tile to the next
         one("dense", f"steep-{dtype}-d{d}", ((900, 150),), dim=d, dtype=dtype, scale=2.0, lse=True)
@@ -291,7 +295,8 @@ def test_decode(case, device):
 PREFILL_GRID = grid(
     PREFILL,
     "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
-    "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64",
+    "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
+    "paged-ids-9-3 dense-ids-132-1",
 )
 
 
