@@ -117,6 +117,7 @@ ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
   return s.fault == Fault::kNone ? s : rejected(b, s.fault);
 }
 
+// Without `checks_ids`, the caller answers for the values of `position_ids`.
 ORTOPS_SHARED Sequence sequence_at(const Problem& p, int b, bool checks_ids = true) {
   const Sequence s = read_lengths(p, b);
   if (!checks_ids || !p.rotary.cos || !p.rotary.position_ids) return s;

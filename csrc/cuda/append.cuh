@@ -88,11 +88,13 @@ class NewPart {
     }
   }
 
+  ORTOPS_DEVICE void transform(const TableRows& rows) { transform_.apply(keys_, rows); }
+
+  // The steps of `transform`, for a caller that has to wait between them.
   template <class Rows>
   ORTOPS_DEVICE HeadPart angles(const Rows& table_rows) const {
     return transform_.angles(table_rows);
   }
-
   ORTOPS_DEVICE void normalize() { transform_.normalize(keys_); }
   ORTOPS_DEVICE void rotate(const HeadPart& angles) { transform_.rotate(keys_, {angles}); }
 
@@ -138,9 +140,7 @@ ORTOPS_DEVICE void append_within(const Problem& p, const Sequence& s, KeyRange k
     const TableRows table_rows(p, s, query, real);
     NewPart<T, kFormat> part(p, s.first_token + query, head, thread % kLanes, kLanes, real);
     const Entry entry = real ? entry_of(p, s, s.past + query) : Entry{};
-    const HeadPart angles = part.angles(table_rows);
-    part.normalize();
-    part.rotate(angles);
+    part.transform(table_rows);
     part.write(real ? slot_of(p, entry) : kNoSlot);
   }
 }

@@ -47,12 +47,15 @@ struct Prefill {
     Ring<Tile<kRows, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
     Ring<Tile<kKeys, kWidth>, kStages> keys;
     Ring<Tile<kKeys, kValueWidth>, kStages> values;
-    Tile<kRows, kValueWidth> gate;  // exists only where porters fill it; see `shared_bytes`
   };
 
-  // What the tiles do not take is left to the L1 cache.
+  // A launch has room for this only if porters bring a gate. The L1 cache gets the rest.
+  struct GatedTiles : Tiles {
+    Tile<kRows, kValueWidth> gate;
+  };
+
   static int shared_bytes(const Problem& p) {
-    return kSharedBytes<Tiles> - (kHasPorters && p.gate.data ? 0 : sizeof(Tiles::gate));
+    return kHasPorters && p.gate.data ? kSharedBytes<GatedTiles> : kSharedBytes<Tiles>;
   }
 
   struct Signals {
@@ -64,13 +67,14 @@ struct Prefill {
     RingBarriers<2, 32> rows;
     Barrier nearly_loaded, edge_landed;
 
-    ORTOPS_DEVICE void init() {
+    ORTOPS_DEVICE void init(const Job& p) {
       keys.init(1, kGroups * 4);
       values.init(1, kGroups * 4);
       claimed.init(1, kWarps - 2);
       rows.init(kWarpgroup, kGroups * 4);
       nearly_loaded.init(1);
       edge_landed.init(1);
+      if (kHasPorters) rehearsal = {{Sequence{}, 0, lesser(p.group_size, kRows)}, 0};
     }
   };
 
@@ -78,6 +82,8 @@ struct Prefill {
   const Prompts& prompts;
   Tiles& tiles;
   Signals& signals;
+
+  ORTOPS_DEVICE auto& gate_tile() { return static_cast<GatedTiles&>(tiles).gate; }
 
   ORTOPS_DEVICE static int first_key_of(const RowTile& tile) {
     return tile.keys.begin / kKeys * kKeys;
@@ -195,7 +201,7 @@ struct Prefill {
           body(Writer(p, claim.tile, claim.kv_head, row));
       };
       const bool more = wait_for_claim(n + 1);
-      if (p.gate.data) each_half([&](Writer&& writer) { writer.copy_gate(tiles.gate); });
+      if (p.gate.data) each_half([&](Writer&& writer) { writer.copy_gate(gate_tile()); });
       if (more) {
         const Claim& next = signals.claims[n + 1];
         stage_queries<T, 32, kLanes, 2>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
@@ -204,12 +210,12 @@ struct Prefill {
       }
       if (p.gate.data) {
         ptx::wait_for_copies<0>();
-        each_half([&](Writer&& writer) { writer.squash_gate(tiles.gate); });
+        each_half([&](Writer&& writer) { writer.squash_gate(gate_tile()); });
       }
       if (!more) return signals.rows.filled(n + 1).arrive();
       signals.rows.wait_until_released(n);
       each_half([&](Writer&& writer) {
-        if (p.gate.data) writer.take_gate(tiles.gate);
+        if (p.gate.data) writer.take_gate(gate_tile());
         writer.store(tiles.rows[n]);
       });
     });
@@ -243,9 +249,9 @@ struct Prefill {
     if (group == kGroups - 1) pass_turn(group);
     for_each_claim([&](const Claim& claim, unsigned n) {
       const RowTile& tile = claim.tile;
-      if (!kHasPorters || n == 0) {
-        if (!kHasPorters)
-          stage_queries<T, 16, kLanes>(p, tile, claim.kv_head, first_row, tiles.rows[n]);
+      if (!kHasPorters)
+        stage_queries<T, 16, kLanes>(p, tile, claim.kv_head, first_row, tiles.rows[n]);
+      if (!kHasPorters || n == 0) {  // the math warps have staged this Q
         ptx::fence_async_proxy();
         ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);
       }
@@ -335,7 +341,7 @@ struct Prefill {
         writer.load_gate();
       } else if (p.gate.data) {
         signals.rows.wait_until_full(n + 1);
-        writer.take_gate(tiles.gate);
+        writer.take_gate(gate_tile());
       }
       writer.store(tiles.rows[n]);
     });
@@ -355,8 +361,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_map(keys.map);
     ptx::prefetch_map(values.map);
-    signals.init();
-    signals.rehearsal = {{Sequence{}, 0, lesser(p.group_size, Kernel::kRows)}, 0};
+    signals.init(p);
     ptx::fence_async_proxy();
   }
   __syncthreads();

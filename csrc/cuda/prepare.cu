@@ -16,6 +16,9 @@ constexpr int kThreads = 128;
 // Quantizing takes the registers for more than one.
 ORTOPS_SHARED constexpr int heads_at_once(Format cache) { return bits_of(cache) == 16 ? 2 : 1; }
 
+// The most that leave a thread enough registers not to spill.
+constexpr int blocks_per_multiprocessor(Format cache) { return heads_at_once(cache) > 1 ? 5 : 7; }
+
 // A thread has one part of a set of heads of one token.
 struct AppendShape {
   int lanes_log2;  // for a set
@@ -59,7 +62,7 @@ ORTOPS_DEVICE bool has_bad_positions(const Problem& p) {
 
 // The first block lists, the next ones clear, and the rest append: none waits for another's job.
 template <class T, Format kFormat>
-__global__ void __launch_bounds__(kThreads, heads_at_once(kFormat) > 1 ? 5 : 7)
+__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kFormat))
     prepare_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
                    const AppendShape shape) {
   const int others = shape.first_block * kThreads;

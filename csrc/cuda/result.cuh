@@ -21,7 +21,7 @@ struct RowPlace {
 };
 
 ORTOPS_DEVICE RowPlace place_of(const Job& p, int kv_head, int row) {
-  const int query = p.group_size == 1 ? row : __umul64hi(unsigned(row), p.group_reciprocal);
+  const int query = p.group_size == 1 ? row : __umul64hi(row, p.group_reciprocal);
   return {query, row + (kv_head - query) * p.group_size};
 }
 

@@ -99,8 +99,8 @@ class RowWriter {
   template <int kRows, int kWidth>
   ORTOPS_DEVICE void copy_gate(Tile<kRows, kWidth>& target) const {
     each_in(p_.gate, [&](int slab, int i, const Chunk* source) {
-      ptx::copy_async(target.address() + own_offset<kRows, kWidth>(slab, i),
-                      source + chunk(0) + slab * 8, has_chunk(slab));
+      ptx::copy_async(target.address() + own_offset<kRows, kWidth>(slab, i), chunk_in(source, slab),
+                      has_chunk(slab));
     });
     ptx::commit_copies();
   }
@@ -133,7 +133,7 @@ class RowWriter {
     const Tokens output{p_.output, int64_t{p_.heads} * p_.value_size, p_.value_size};
     each_in(output, [&](int slab, int i, Chunk* target) {
       if ((first_row_ + own_row(i) < rows_) & has_chunk(slab))
-        store_chunk(target + chunk(0) + slab * 8, chunks[slab][i]);
+        store_chunk(chunk_in(target, slab), chunks[slab][i]);
     });
     __syncwarp();
   }
@@ -176,6 +176,12 @@ class RowWriter {
   ORTOPS_DEVICE static int own_row(int i) { return i * 4 + lane() / 8; }
   ORTOPS_DEVICE static unsigned chunk(int slab) { return slab * 8 + lane() % 8; }
   ORTOPS_DEVICE bool has_chunk(int slab) const { return chunk(slab) * 8 < p_.value_size; }
+
+  // Added to the pointer and not to the index, the slab is a constant of the instruction.
+  template <class Pointer>
+  ORTOPS_DEVICE static Pointer chunk_in(Pointer row, int slab) {
+    return row + chunk(0) + slab * 8;
+  }
 
   // The swizzle repeats after eight rows, so `first_row_` has no part in it.
   template <int kRows, int kWidth>
