@@ -141,7 +141,12 @@ _GATED = {"gate_norm_mrope": _FEATURES["gate_norm_mrope"]}
 _QWEN: dict[str, Any] = {"heads": 16, "kv_heads": 4, "head_size": 256, "rotary": 64}
 
 VARIANTS = (
-    *_family("decode-1x1k", capacity_32k={"capacity": 32768}, at_300={"lengths": decode(1, 300)}),
+    *_family(
+        "decode-1x1k",
+        **_GATED,
+        capacity_32k={"capacity": 32768},
+        at_300={"lengths": decode(1, 300)},
+    ),
     *_family(
         "decode-1x8k",
         **_FEATURES,
@@ -161,6 +166,8 @@ VARIANTS = (
         one_kv_head={"kv_heads": 1},
         sm80=_SM80,
     ),
+    *_family("prefill-512", **_GATED, qk_norm=_FEATURES["qk_norm"]),
+    *_family(Workload("prefill-1k", prefill(1, 1024)), **_GATED),
     *_family(
         "prefill-2k",
         **_FEATURES,
