@@ -72,6 +72,23 @@ ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head,
   }
 }
 
+// Starts a token's new K and V on their way to L2, with `parts` threads. Unlike a load, this may
+// come before the wait for the kernel that writes them.
+ORTOPS_DEVICE void prefetch_new_heads(const Problem& p, int64_t token, int part, int parts) {
+  constexpr int kMostBytes = 4 << 20, kLineBytes = 128;
+  const auto prefetch = [&](const Tokens& array) {
+    const int64_t bytes = int64_t{p.kv_heads} * array.head_stride * sizeof(Half);
+    if (!array.data || token * bytes >= kMostBytes) return;
+    const auto* first = reinterpret_cast<const uint8_t*>(static_cast<const Half*>(array.data) +
+                                                         array.index(token, 0));
+#pragma unroll 1
+    for (int at = part * kLineBytes; at < bytes; at += parts * kLineBytes)
+      ptx::prefetch_line(first + at);
+  };
+  prefetch(p.new_key);
+  prefetch(p.new_value);
+}
+
 // One part of a new token's K and V, for kHeads heads from `head` on. Making it starts the loads.
 template <class T, Format kFormat, int kHeads = 1>
 class NewPart {

@@ -73,7 +73,7 @@ ORTOPS_DEVICE Chunk make_chunk(Value value) {
 // `index` counts 16-bit elements.
 ORTOPS_DEVICE Chunk load_chunk(const void* array, int64_t index, bool valid) {
   uint4 bits{};
-  if (valid) bits = __ldg(reinterpret_cast<const uint4*>(static_cast<const Half*>(array) + index));
+  if (valid) bits = *reinterpret_cast<const uint4*>(static_cast<const Half*>(array) + index);
   return {{bits.x, bits.y, bits.z, bits.w}};
 }
 

@@ -44,8 +44,8 @@ ORTOPS_DEVICE void gather(WarpScratch& scratch, const Cache& cache, int head, in
     const int from = __shfl_sync(kAllLanes, slot, key);
     float value = 0.f;
     if (from != kNoSlot && channel < width) {
-      value = kFloat32 ? __ldg(reinterpret_cast<const float*>(cache.row(from, head)) + channel)
-                       : read(from);
+      value =
+          kFloat32 ? reinterpret_cast<const float*>(cache.row(from, head))[channel] : read(from);
     }
     scratch.keys[key][lane_index()] = value;
   }

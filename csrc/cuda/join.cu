@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(kMostWarps * 32, 1)
   Part* parts = reinterpret_cast<Part*>(storage);
 
   ptx::let_next_kernel_start();
+  ptx::drop_stale_lines();
   if (blockIdx.y >= split.teams) {
     const int before = split.teams * gridDim.x * blockDim.x;
     return clear_unowned_outputs(p, thread_in_grid() - before, threads_in_grid() - before);

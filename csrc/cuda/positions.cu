@@ -2,7 +2,7 @@
 // tables, and gathers each token's angles, so that prompts wait for no ids and merge no M-RoPE
 // axes.
 
-#include "cuda/heads.cuh"
+#include "cuda/append.cuh"
 #include "cuda/launch.cuh"
 
 namespace ortops::cuda {
@@ -10,8 +10,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kCheckers = sizeof(uint64_t);  // blocks for a sequence: one for each byte of its flag
-constexpr int kPrefetchedBytes = 4 << 20;    // of K, and of V
-constexpr int kLineBytes = 128;
 
 ORTOPS_DEVICE void check(const Problem& p, uint64_t* flags) {
   ptx::begin_kernel();
@@ -26,27 +24,12 @@ ORTOPS_DEVICE void check(const Problem& p, uint64_t* flags) {
   if (threadIdx.x == 0) reinterpret_cast<uint8_t*>(flags)[blockIdx.x] = bad;
 }
 
-// Memory is idle while the ids are followed, so the append's first loads can start.
-ORTOPS_DEVICE void prefetch_heads(const Problem& p, const Tokens& array, int64_t token, int part,
-                                  int parts) {
-  const int64_t bytes = int64_t{p.kv_heads} * array.head_stride * sizeof(Half);
-  if (!array.data || token * bytes >= kPrefetchedBytes) return;
-  const auto* first = reinterpret_cast<const uint8_t*>(static_cast<const Half*>(array.data) +
-                                                       array.index(token, 0));
-#pragma unroll 1
-  for (int at = part * kLineBytes; at < bytes; at += parts * kLineBytes)
-    ptx::prefetch_line(first + at);
-}
-
 // A thread has eight pairs of one token. They are only moved, so either 16-bit type will do.
 ORTOPS_DEVICE void gather(const Problem& p, const Prompts& prompts, int64_t thread) {
   const int parts = p.rotary.pairs / 8, token = thread / parts,
             part = thread - int64_t{token} * parts;
   const bool in_step = token < p.lengths.tokens;
-  if (in_step) {
-    prefetch_heads(p, p.new_key, token, part, parts);
-    prefetch_heads(p, p.new_value, token, part, parts);
-  }
+  if (in_step) prefetch_new_heads(p, token, part, parts);
   ptx::begin_kernel();
   const HeadPart angles =
       HeadTransform<Half>(p, Norm{}, part, parts).angles(TableRows(p, Sequence{}, token, in_step));

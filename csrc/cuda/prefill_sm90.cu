@@ -20,6 +20,11 @@ using ptx::kWarpgroup;
 struct Claim {
   RowTile tile;
   int kv_head;
+
+  ORTOPS_DEVICE bool has_rows_of(const Claim& other) const {
+    return (tile.sequence.index == other.tile.sequence.index) &
+           (tile.first_row == other.tile.first_row) & (kv_head == other.kv_head);
+  }
 };
 
 template <class T, int kWidth, int kValueWidth>
@@ -61,20 +66,20 @@ struct Prefill {
   struct Signals {
     Ring<KeyBits<kKeys>, kStages> visible;
     Ring<Claim, 4> claims;
-    Claim rehearsal;
     RingBarriers<kStages, 1> keys, values;
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
     Barrier nearly_loaded, edge_landed;
+    Barrier started;  // the first K is in; until then other loads would only delay it
 
-    ORTOPS_DEVICE void init(const Job& p) {
+    ORTOPS_DEVICE void init() {
       keys.init(1, kGroups * 4);
       values.init(1, kGroups * 4);
       claimed.init(1, kWarps - 2);
       rows.init(kWarpgroup, kGroups * 4);
       nearly_loaded.init(1);
       edge_landed.init(1);
-      if (kHasPorters) rehearsal = {{Sequence{}, 0, lesser(p.group_size, kRows)}, 0};
+      started.init(1);
     }
   };
 
@@ -100,13 +105,18 @@ struct Prefill {
     return __shfl_sync(kAllLanes, signals.claims[n].kv_head, 0) < p.kv_heads;
   }
 
-  // Calls body(claim, its number) for each item of this block.
-  template <class Body>
-  ORTOPS_DEVICE void for_each_claim(Body body) {
-    for (unsigned n = 0; wait_for_claim(n); ++n) {
+  // Calls body(claim, its number) for each item of this block, until wait(number) is false.
+  template <class Wait, class Body>
+  ORTOPS_DEVICE void for_each_claim(Wait wait, Body body) {
+    for (unsigned n = 0; wait(n); ++n) {
       body(signals.claims[n], n);
       signals.claimed.release(n);
     }
+  }
+
+  template <class Body>
+  ORTOPS_DEVICE void for_each_claim(Body body) {
+    for_each_claim([&](unsigned n) { return wait_for_claim(n); }, body);
   }
 
   ORTOPS_DEVICE void claim_items() {
@@ -165,6 +175,9 @@ struct Prefill {
         const int lead =
             greater(end_of(claim.tile) - 1 - kLeadTiles * kKeys, claim.tile.keys.begin);
         if (lane_index() == 0 && key <= lead && lead < key + kKeys) signals.nearly_loaded.arrive();
+        if (use > 0) continue;
+        signals.keys.wait_until_full(0);
+        if (lane_index() == 0) signals.started.arrive();
       }
     });
   }
@@ -178,6 +191,7 @@ struct Prefill {
         const TileLoad<kKeys> load(p, cache, s, in_use, key);
         const bool is_edge = !load.visible.all();
         signals.values.wait_until_free(use);
+        if (use == 0) signals.started.wait(0);
         load.start(tiles.values[use], claim.kv_head,
                    is_edge ? signals.edge_landed : signals.values.filled(use));
         if (!is_edge) continue;
@@ -201,6 +215,7 @@ struct Prefill {
           body(Writer(p, claim.tile, claim.kv_head, row));
       };
       const bool more = wait_for_claim(n + 1);
+      signals.started.wait(0);
       if (p.gate.data) each_half([&](Writer&& writer) { writer.copy_gate(gate_tile()); });
       if (more) {
         const Claim& next = signals.claims[n + 1];
@@ -229,14 +244,30 @@ struct Prefill {
     ptx::arrive_at_barrier(kTurnBarrier + (group + 1 == kGroups ? 0 : group + 1), 2 * kWarpgroup);
   }
 
-  // Fetching this code takes longer than running it, so it runs twice: first on the step's first
-  // token, while the previous kernel is still at work. That one has waited for all that Q needs.
-  ORTOPS_DEVICE void stage_first_queries(int first_row) {
+  // The list begins with the first sequence's tiles, if that is a prompt. No rows means no guess.
+  ORTOPS_DEVICE Claim guess_first_claim() const {
+    ptx::drop_stale_lines();
+    const Sequence s = p.lengths.batch > 0 ? read_lengths(p, 0) : Sequence{};
+    const int rows = s.queries * p.group_size, count = ceil_div<unsigned>(rows, kRows);
+    const Item item = item_at(prompts, blockIdx.x, count);
+    const int first_row = (count - 1 - item.tile) * kRows;
+    return {{s, first_row, count > 0 ? lesser(rows - first_row, kRows) : 0},
+            lesser(item.kv_head, p.kv_heads - 1)};
+  }
+
+  // Waits for a claim and stages a math warp's rows of its Q; false after the last item. The
+  // previous kernel has waited for all that Q needs, so the first is staged meanwhile, on a guess.
+  // A wrong guess has still fetched the code, which takes longer than running it.
+  ORTOPS_DEVICE bool stage_own_queries(unsigned n, int first_row) {
+    Claim claim = n == 0 ? guess_first_claim() : Claim{};
 #pragma unroll 1
-    for (int is_real = 0; is_real < 2; ++is_real) {
-      if (is_real && !wait_for_claim(0)) return;
-      const Claim& claim = is_real ? signals.claims[0] : signals.rehearsal;
-      stage_queries<T, 16, kLanes>(p, claim.tile, claim.kv_head, first_row, tiles.rows[0]);
+    for (bool is_guess = true;; is_guess = false) {
+      if (claim.tile.rows > 0)
+        stage_queries<T, 16, kLanes>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
+      if (!is_guess) return true;
+      if (!wait_for_claim(n)) return false;
+      if (claim.tile.rows > 0 && claim.has_rows_of(signals.claims[n])) return true;
+      claim = signals.claims[n];
     }
   }
 
@@ -245,12 +276,13 @@ struct Prefill {
     const float factor = Rows::factor_of(p);
     unsigned use = 0;
 
-    if (kHasPorters) stage_first_queries(first_row);
+    if (kHasPorters) stage_own_queries(0, first_row);
     if (group == kGroups - 1) pass_turn(group);
-    for_each_claim([&](const Claim& claim, unsigned n) {
+    const auto next_claim = [&](unsigned n) {
+      return kHasPorters ? wait_for_claim(n) : stage_own_queries(n, first_row);
+    };
+    for_each_claim(next_claim, [&](const Claim& claim, unsigned n) {
       const RowTile& tile = claim.tile;
-      if (!kHasPorters)
-        stage_queries<T, 16, kLanes>(p, tile, claim.kv_head, first_row, tiles.rows[n]);
       if (!kHasPorters || n == 0) {  // the math warps have staged this Q
         ptx::fence_async_proxy();
         ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);
@@ -361,7 +393,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_map(keys.map);
     ptx::prefetch_map(values.map);
-    signals.init(p);
+    signals.init();
     ptx::fence_async_proxy();
   }
   __syncthreads();

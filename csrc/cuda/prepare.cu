@@ -12,12 +12,8 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// Heads of a token that share their lanes, and so the search for its slot and its angles.
-// Quantizing takes the registers for more than one.
-ORTOPS_SHARED constexpr int heads_at_once(Format cache) { return bits_of(cache) == 16 ? 2 : 1; }
-
 // The most that leave a thread enough registers not to spill.
-constexpr int blocks_per_multiprocessor(Format cache) { return heads_at_once(cache) > 1 ? 5 : 7; }
+constexpr int blocks_per_multiprocessor(int heads) { return heads > 1 ? 5 : 7; }
 
 // A thread has one part of a set of heads of one token.
 struct AppendShape {
@@ -26,15 +22,15 @@ struct AppendShape {
   int first_block;
 };
 
-ORTOPS_DEVICE bool starts_early(const Problem& p) { return p.lengths.bad_positions; }
+ORTOPS_SHARED bool starts_early(const Problem& p) { return p.lengths.bad_positions; }
 
-template <class T, Format kFormat>
+template <class T, Format kFormat, int kHeads>
 ORTOPS_DEVICE void append(const Job& p, const AppendShape& shape, int64_t thread) {
-  constexpr int kHeads = heads_at_once(kFormat);
   const unsigned set = thread >> shape.lanes_log2, lanes = 1 << shape.lanes_log2;
-  const int token = set / shape.sets;
+  const int token = set / shape.sets, parts = shape.sets * lanes;
   const bool in_step = token < p.lengths.tokens, is_early = starts_early(p);
-  if (!is_early) ptx::begin_kernel();
+  if (!is_early && in_step) prefetch_new_heads(p, token, thread - int64_t{token} * parts, parts);
+  is_early ? ptx::drop_stale_lines() : ptx::begin_kernel();
   NewPart<T, kFormat, kHeads> part(p, token, set % shape.sets * kHeads, thread & (lanes - 1), lanes,
                                    in_step);
   const Sequence s = in_step ? owner_of(p, token, /*checks_ids=*/!is_early) : Sequence{};
@@ -61,15 +57,15 @@ ORTOPS_DEVICE bool has_bad_positions(const Problem& p) {
 }
 
 // The first block lists, the next ones clear, and the rest append: none waits for another's job.
-template <class T, Format kFormat>
-__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kFormat))
+template <class T, Format kFormat, int kHeads = 1>
+__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kHeads))
     prepare_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
                    const AppendShape shape) {
   const int others = shape.first_block * kThreads;
   if (blockIdx.x >= shape.first_block)
-    return append<T, kFormat>(p, shape, thread_in_grid() - others);
+    return append<T, kFormat, kHeads>(p, shape, thread_in_grid() - others);
   bool checks_ids = !starts_early(p);
-  if (checks_ids) ptx::begin_kernel();
+  checks_ids ? ptx::begin_kernel() : ptx::drop_stale_lines();
 #pragma unroll 1
   for (;; checks_ids = true) {
     if (blockIdx.x > 0) {
@@ -127,13 +123,17 @@ void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Con
   const Format format = append ? p.key.format : p.format;
   AppendShape shape{};
   while (kPartWidth << shape.lanes_log2 < widest) ++shape.lanes_log2;
-  shape.sets = append ? ceil_div(p.kv_heads, heads_at_once(format)) : 0;
+  // With two heads in a set, more are loaded before an early start has to wait. Otherwise more
+  // blocks are better, and quantizing lacks the registers.
+  const int heads = starts_early(p) && bits_of(format) == 16 ? 2 : 1;
+  shape.sets = append ? ceil_div(p.kv_heads, heads) : 0;
   shape.first_block = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, kThreads) : 0);
   const int64_t threads = int64_t{p.lengths.tokens} * shape.sets << shape.lanes_log2;
   const Geometry geometry{dim3(shape.first_block + ceil_div<int64_t>(threads, kThreads)), kThreads};
   with_type(p.format, [&](auto type) {
     using T = decltype(type);
     auto kernel = prepare_kernel<T, kFormatOf<T>>;
+    if (heads == 2) kernel = prepare_kernel<T, kFormatOf<T>, 2>;
     if (format == Format::kInt8) kernel = prepare_kernel<T, Format::kInt8>;
     if (format == Format::kInt4) kernel = prepare_kernel<T, Format::kInt4>;
     if (format == Format::kFloat8E4M3) kernel = prepare_kernel<T, Format::kFloat8E4M3>;

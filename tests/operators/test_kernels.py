@@ -144,6 +144,11 @@ PREFILL = {
         rotary=64,
         **BLOCK,
     ),
+    **each(  # the first sequence is no guide to a block's first tile
+        one("paged", f"first-{name}-d{d}", (first, (30, 200)), dim=d, rotary=64, **BLOCK)
+        for name, first in (("empty", (9, 0)), ("decode", (200, 1)))
+        for d in (128, 256)
+    ),
     **both("mixed", MIXED, heads=(4, 1), dim=128, rotary=128, lse=True),
     **one("paged", "mixed-b256", MIXED, block=256, dtype="fp16", tight=True, sink="heads"),
     **one("paged", "mixed-batch", (*scattered(150, 90), (20, 280)), rotary=64),

@@ -27,6 +27,7 @@ ORTOPS_DEVICE uint32_t shared_address(const void* pointer) {
 
 // Programmatic dependent launch: on Hopper a kernel may start before the previous one has ended.
 // Every kernel waits before it exits, so waiting for one is waiting for all before it.
+// No kernel may use `__ldg` or `__restrict__`: the compiler moves such loads ahead of the wait.
 ORTOPS_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -36,6 +37,15 @@ ORTOPS_DEVICE void wait_for_previous_kernel() {
 ORTOPS_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// For reading, ahead of the wait, what the previous kernel has itself waited for.
+ORTOPS_DEVICE void drop_stale_lines() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#elif __CUDA_ARCH__ >= 900
+  __threadfence();
 #endif
 }
 
