@@ -166,7 +166,7 @@ VARIANTS = (
         one_kv_head={"kv_heads": 1},
         sm80=_SM80,
     ),
-    *_family("prefill-512", **_GATED, qk_norm=_FEATURES["qk_norm"]),
+    *_family("prefill-512", **_GATED),
     *_family(Workload("prefill-1k", prefill(1, 1024)), **_GATED),
     *_family(
         "prefill-2k",
@@ -184,11 +184,12 @@ VARIANTS = (
     ),
     *_family("prefill-8k", **_GATED, sm80=_SM80),
     *_family("prefill-d256-softcap", **_GATED),
+    *_family(Workload("qwen3.5-prefill-512", prefill(1, 512), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-4k", prefill(1, 4096), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-decode-8x4k", decode(8, 4096), **_QWEN), **_GATED),
-    *_family("prefill-d64", sm80=_SM80),
+    *_family("prefill-d64", **_GATED, sm80=_SM80),
     *_family("prefill-window", **_GATED, sm80=_SM80),
-    *_family("chunk-512-on-8k", int8={"cache": "int8"}, sm80=_SM80),
+    *_family("chunk-512-on-8k", **_GATED, int8={"cache": "int8"}, sm80=_SM80),
     *_family(
         "paged-decode-b16",
         capacity_32k={"capacity": 32768},
@@ -198,6 +199,7 @@ VARIANTS = (
     ),
     *_family(
         "paged-prefill-b16",
+        **_GATED,
         fp8={"cache": "fp8"},
         uint4_g32={"cache": "uint4"},
         backward={"backward": True},
