@@ -89,58 +89,45 @@ ORTOPS_DEVICE void prefetch_new_heads(const Problem& p, int64_t token, int part,
   prefetch(p.new_value);
 }
 
-// One part of a new token's K and V, for kHeads heads from `head` on. Making it starts the loads.
-template <class T, Format kFormat, int kHeads = 1>
+// One part of one head of a new token's K and V. Making it starts the loads.
+template <class T, Format kFormat>
 class NewPart {
  public:
   ORTOPS_DEVICE NewPart(const Problem& p, int token, int head, int part, int lanes, bool valid)
       : p_(p), transform_(p, p.key_norm, part, lanes), head_(head) {
-#pragma unroll
-    for (int i = 0; i < kHeads; ++i) {
-      const bool real = valid && has_head(i);
-      keys_[i] = transform_.fetch(p.new_key.data, p.new_key.index(token, head + i),
-                                  real ? p.head_size : 0);
-      values_[i] = transform_.fetch(p.new_value.data, p.new_value.index(token, head + i),
-                                    real && p.new_value.data ? p.value_size : 0);
-    }
+    key_[0] =
+        transform_.fetch(p.new_key.data, p.new_key.index(token, head), valid ? p.head_size : 0);
+    value_ = transform_.fetch(p.new_value.data, p.new_value.index(token, head),
+                              valid && p.new_value.data ? p.value_size : 0);
   }
 
-  ORTOPS_DEVICE void transform(const TableRows& rows) { transform_.apply(keys_, rows); }
+  ORTOPS_DEVICE void transform(const TableRows& rows) { transform_.apply(key_, rows); }
 
-  // The steps of `transform`, for a caller that has to wait between them.
-  template <class Rows>
-  ORTOPS_DEVICE HeadPart angles(const Rows& table_rows) const {
-    return transform_.angles(table_rows);
-  }
-  ORTOPS_DEVICE void normalize() { transform_.normalize(keys_); }
-  ORTOPS_DEVICE void rotate(const HeadPart& angles) { transform_.rotate(keys_, {angles}); }
+  // The steps of `transform`, for a caller that waits for the angles between them.
+  ORTOPS_DEVICE HeadPart angles(const TableRows& rows) const { return transform_.angles(rows); }
+  ORTOPS_DEVICE void normalize() { transform_.normalize(key_); }
+  ORTOPS_DEVICE void rotate(const HeadPart& angles) { transform_.rotate(key_, {angles}); }
 
   ORTOPS_DEVICE void write(int slot) const {
-#pragma unroll
-    for (int i = 0; i < kHeads; ++i) {
-      if (!has_head(i)) slot = kNoSlot;
-      store(p_.key, slot, head_ + i, keys_[i]);
-      if (p_.new_value.data) store(p_.value, slot, head_ + i, values_[i]);
-    }
+    store(p_.key, slot, key_[0]);
+    if (p_.new_value.data) store(p_.value, slot, value_);
   }
 
  private:
-  ORTOPS_DEVICE bool has_head(int i) const { return i == 0 || head_ + i < p_.kv_heads; }
-
-  ORTOPS_DEVICE void store(const Cache& cache, int slot, int head, const HeadPart& part) const {
+  ORTOPS_DEVICE void store(const Cache& cache, int slot, const HeadPart& part) const {
     if constexpr (is_unsigned(kFormat)) {
-      write_groups(cache, slot, head, transform_, part);
+      write_groups(cache, slot, head_, transform_, part);
     } else {
 #pragma unroll
       for (int c = 0; c < 2; ++c)
-        write_chunk<kFormat, T>(cache, slot, head, transform_.channel(c), part.chunks[c]);
+        write_chunk<kFormat, T>(cache, slot, head_, transform_.channel(c), part.chunks[c]);
     }
   }
 
   const Problem& p_;
   const HeadTransform<T> transform_;
   int head_;
-  HeadPart keys_[kHeads], values_[kHeads];
+  HeadPart key_[1], value_;
 };
 
 // Writes those of a sequence's new tokens that lie in `keys`, to the block table's slots. Whole

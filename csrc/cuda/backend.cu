@@ -52,11 +52,10 @@ Job with_gathered_angles(Job p, const Prompts& prompts) {
 
 // Appends, and leaves in `p` what the attention kernels still have to do to Q.
 void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on) {
-  if (plan.check_positions) {
-    uint64_t* bad_positions = on.scratch<uint64_t>(p.lengths.batch);
-    launch_positions(p, prompts, bad_positions, on);
-    p.lengths.bad_positions = bad_positions;
-  }
+  uint64_t* bad_positions = nullptr;
+  if (plan.id_check != IdCheck::kByEach)
+    p.lengths.bad_positions = bad_positions = on.scratch<uint64_t>(p.lengths.batch);
+  if (plan.id_check == IdCheck::kAhead) launch_positions(p, bad_positions, on);
   const int64_t query_width = int64_t{p.heads} * p.head_size;
   void* queries = nullptr;
   if (plan.prepare_query)
@@ -65,7 +64,8 @@ void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on
     launch_prepare_by_element(p, plan.append == Append::kByElement, queries, on);
   }
   if (prompts.tiles || plan.append == Append::kByVector) {
-    launch_prepare(with_gathered_angles(p, prompts), plan.append == Append::kByVector, prompts, on);
+    launch_prepare(p, plan.append == Append::kByVector, prompts, on,
+                   plan.id_check == IdCheck::kInPrepare ? bad_positions : nullptr);
   }
   if (prompts.staged_slots) launch_stage(p, prompts, on);
   if (queries) {

@@ -8,6 +8,8 @@ namespace {
 
 // Longer steps are checked and appended by kernels of their own, with a thread for each token.
 constexpr int kShortStep = 8;
+// So many `position_ids` take a block less time to read than a launch takes.
+constexpr int kFewIds = 6144;
 // The copy engine's swizzle repeats every eight rows, and a box cannot span two blocks.
 constexpr int kBoxRows = 8;
 constexpr int64_t kStagingBytes = int64_t{1} << 30;
@@ -162,6 +164,16 @@ Append choose_append(const Problem& p, const Plan& plan) {
   return in_split ? Append::kInSplit : Append::kByVector;
 }
 
+IdCheck choose_id_check(const Problem& p, const Plan& plan) {
+  const bool has_prompts = plan.prompt != PromptKernel::kNone;
+  const bool has_ids = p.rotary.cos && p.rotary.position_ids && p.lengths.batch > 0;
+  if (!has_ids || (p.max_queries <= kShortStep && !has_prompts)) return IdCheck::kByEach;
+  const bool prepare_is_first = !plan.prepare_query && plan.append != Append::kByElement &&
+                                (has_prompts || plan.append == Append::kByVector);
+  const bool few = int64_t{p.lengths.tokens} * p.rotary.axes <= kFewIds;
+  return prepare_is_first && few ? IdCheck::kInPrepare : IdCheck::kAhead;
+}
+
 }  // namespace
 
 Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
@@ -169,8 +181,6 @@ Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
   Plan plan;
   plan.split = choose_split(p, hopper);
   plan_prompts(p, device, hopper, plan);
-  plan.check_positions = p.rotary.cos && p.rotary.position_ids && p.lengths.batch > 0 &&
-                         (p.max_queries > kShortStep || plan.prompt != PromptKernel::kNone);
   plan.split_rows = choose_split_rows(p, plan);
   plan.streaming = choose_streaming(p, device);
 
@@ -180,6 +190,7 @@ Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
   // A negative scale would turn the largest dot product into the smallest score; Q takes its sign.
   plan.prepare_query = p.query_format != p.format || p.scale < 0.f || (transformed && !in_prologue);
   plan.append = choose_append(p, plan);
+  plan.id_check = choose_id_check(p, plan);
   return plan;
 }
 

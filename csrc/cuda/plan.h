@@ -21,6 +21,13 @@ enum class Append : uint8_t {
   kByElement,  // any size and format
 };
 
+// Who finds the sequences whose `position_ids` leave the rotary tables.
+enum class IdCheck : uint8_t {
+  kByEach,     // whoever reads a sequence's lengths
+  kInPrepare,  // the launch that appends and lists
+  kAhead,      // a launch of its own
+};
+
 // These split a sequence's keys over the chip, and take any number of queries.
 enum class SplitKernel : uint8_t { kNone, kDecode, kLatent, kGeneric };
 
@@ -35,8 +42,8 @@ struct Streaming {
 };
 
 struct Plan {
-  bool check_positions = false;  // in a kernel of its own
-  bool prepare_query = false;    // norm, rotary and widening, in a pass of their own
+  IdCheck id_check = IdCheck::kByEach;
+  bool prepare_query = false;  // norm, rotary and widening, in a pass of their own
   Append append = Append::kNone;
 
   SplitKernel split = SplitKernel::kNone;

@@ -127,7 +127,8 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
     rows[m].finish(p, tile, kv_head, first_row + m * 16, factors);
     deposit_rows<T>(output[m], factors, shared.queries, first_row + m * 16);
     RowWriter<T, kValueWidth> writer(p, tile, kv_head, first_row + m * 16);
-    writer.load_gate();
+    writer.load_gate(0);
+    writer.load_gate(1);
     writer.store(shared.queries);
   }
 }

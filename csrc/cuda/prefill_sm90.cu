@@ -46,7 +46,7 @@ struct Prefill {
   // Wider heads lack the registers, and find new maxima while they wait for the product with V.
   static constexpr bool kTriesOldMaxima = kWidth <= 128;
   using Rows = Softmax<T, kKeys>;
-  using Writer = RowWriter<T, kValueWidth>;
+  using Writer = RowWriter<T, kValueWidth, /*kGateByTile=*/kHasPorters>;
 
   struct Tiles {
     Ring<Tile<kRows, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
@@ -70,7 +70,9 @@ struct Prefill {
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
     Barrier nearly_loaded, edge_landed;
-    Barrier started;  // the first K is in; until then other loads would only delay it
+    Barrier staged;    // the first Q is in, if the guess was right
+    Barrier prepared;  // the previous kernel has ended
+    Barrier started;   // the first K is in; until then other loads would only delay it
 
     ORTOPS_DEVICE void init() {
       keys.init(1, kGroups * 4);
@@ -80,6 +82,8 @@ struct Prefill {
       nearly_loaded.init(1);
       edge_landed.init(1);
       started.init(1);
+      staged.init(kGroups * kWarpgroup);
+      prepared.init(1);
     }
   };
 
@@ -119,6 +123,14 @@ struct Prefill {
     for_each_claim([&](unsigned n) { return wait_for_claim(n); }, body);
   }
 
+  // Short items claim their successors as they start, and so in no useful order. In a sorted list,
+  // the second item is therefore fixed too: the longer the first, the shorter the second.
+  ORTOPS_DEVICE unsigned claim_index(unsigned n) const {
+    const unsigned fixed = prompts.is_sorted ? 2 : 1;
+    if (n >= fixed) return fixed * gridDim.x + atomicAdd(&prompts.counters->claimed, 1);
+    return n == 0 ? blockIdx.x : 2 * gridDim.x - 1 - blockIdx.x;
+  }
+
   ORTOPS_DEVICE void claim_items() {
     // Beside the count, the other lanes read the likely first tile, which brings it to L1.
     const RowTile& likely =
@@ -131,9 +143,7 @@ struct Prefill {
       Claim& claim = signals.claims[n];
       signals.claimed.wait_until_free(n);
       if (lane_index() == 0) {
-        const int index =
-            n == 0 ? blockIdx.x : gridDim.x + atomicAdd(&prompts.counters->claimed, 1);
-        const Item item = item_at(prompts, index, count);
+        const Item item = item_at(prompts, claim_index(n), count);
         claim = {prompts.tiles[item.tile], item.kv_head};
         signals.claimed.filled(n).arrive();
       }
@@ -203,21 +213,22 @@ struct Prefill {
     });
   }
 
-  // A porter has 32 rows. It brings the next item's Q and this one's gate, and then takes this
+  // A porter has 32 rows. It brings this item's gate and the next one's Q, and then takes this
   // one's output. The first Q and the last output are left to the math warps, which have nothing
   // else to do then.
   ORTOPS_DEVICE void carry_rows(int first_row) {
     signals.rows.filled(0).arrive();
+    signals.staged.wait(0);
     for_each_claim([&](const Claim& claim, unsigned n) {
       const auto each_half = [&](auto body) {
 #pragma unroll 1
         for (int row = first_row; row < first_row + 32; row += 16)
           body(Writer(p, claim.tile, claim.kv_head, row));
       };
-      const bool more = wait_for_claim(n + 1);
-      signals.started.wait(0);
       if (p.gate.data) each_half([&](Writer&& writer) { writer.copy_gate(gate_tile()); });
+      const bool more = wait_for_claim(n + 1);
       if (more) {
+        signals.started.wait(0);
         const Claim& next = signals.claims[n + 1];
         stage_queries<T, 32, kLanes, 2>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
         ptx::fence_async_proxy();
@@ -225,7 +236,7 @@ struct Prefill {
       }
       if (p.gate.data) {
         ptx::wait_for_copies<0>();
-        each_half([&](Writer&& writer) { writer.squash_gate(gate_tile()); });
+        Writer::squash_gate(gate_tile(), first_row, 32);
       }
       if (!more) return signals.rows.filled(n + 1).arrive();
       signals.rows.wait_until_released(n);
@@ -248,23 +259,27 @@ struct Prefill {
   ORTOPS_DEVICE Claim guess_first_claim() const {
     ptx::drop_stale_lines();
     const Sequence s = p.lengths.batch > 0 ? read_lengths(p, 0) : Sequence{};
-    const int rows = s.queries * p.group_size, count = ceil_div<unsigned>(rows, kRows);
+    const int count = tile_count(p, s, kRows);
     const Item item = item_at(prompts, blockIdx.x, count);
-    const int first_row = (count - 1 - item.tile) * kRows;
-    return {{s, first_row, count > 0 ? lesser(rows - first_row, kRows) : 0},
-            lesser(item.kv_head, p.kv_heads - 1)};
+    if (item.kv_head >= p.kv_heads) return {};
+    return {nth_tile(p, s, kRows, count, item.tile), item.kv_head};
   }
 
   // Waits for a claim and stages a math warp's rows of its Q; false after the last item. The
   // previous kernel has waited for all that Q needs, so the first is staged meanwhile, on a guess.
   // A wrong guess has still fetched the code, which takes longer than running it.
   ORTOPS_DEVICE bool stage_own_queries(unsigned n, int first_row) {
+    const auto has_angles = [&] {
+      return !p.angles_by_token || __all_sync(kAllLanes, signals.prepared.is_past(0));
+    };
     Claim claim = n == 0 ? guess_first_claim() : Claim{};
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
       if (claim.tile.rows > 0)
-        stage_queries<T, 16, kLanes>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
+        stage_queries<T, 16, kLanes>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n], 0,
+                                     has_angles);
       if (!is_guess) return true;
+      if (kHasPorters) signals.staged.arrive();
       if (!wait_for_claim(n)) return false;
       if (claim.tile.rows > 0 && claim.has_rows_of(signals.claims[n])) return true;
       claim = signals.claims[n];
@@ -365,17 +380,24 @@ struct Prefill {
       float factors[2];
       rows.finish(p, tile, claim.kv_head, first_row, factors);
       ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);  // all are done with Q
-      finish_output();
-      deposit_rows<T>(output, factors, tiles.rows[n], first_row);
-      if (kHasPorters && wait_for_claim(n + 1)) return signals.rows.release(n);
-      Writer writer(p, tile, claim.kv_head, first_row);
-      if constexpr (!kHasPorters) {
-        writer.load_gate();
-      } else if (p.gate.data) {
-        signals.rows.wait_until_full(n + 1);
-        writer.take_gate(gate_tile());
+      if constexpr (kHasPorters) {
+        finish_output();
+        deposit_rows<T>(output, factors, tiles.rows[n], first_row);
+        if (wait_for_claim(n + 1)) return signals.rows.release(n);
+        Writer writer(p, tile, claim.kv_head, first_row);
+        if (p.gate.data) {
+          signals.rows.wait_until_full(n + 1);
+          writer.take_gate(gate_tile());
+        }
+        writer.store(tiles.rows[n]);
+      } else {
+        Writer writer(p, tile, claim.kv_head, first_row);
+        writer.load_gate(0);  // the pending product's weights leave registers for no more
+        finish_output();
+        writer.load_gate(1);
+        deposit_rows<T>(output, factors, tiles.rows[n], first_row);
+        writer.store(tiles.rows[n]);
       }
-      writer.store(tiles.rows[n]);
     });
 
     if (group == 0) take_turn(group);  // leaves no arrival behind
@@ -399,19 +421,21 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   __syncthreads();
 
   Kernel kernel{p, prompts, shared_storage<typename Kernel::Tiles>(), signals};
-  const int warp = warp_index();
-  if (warp < 4) {
+  // Each role finds its warp anew. One number for all would be spilled.
+  if (const int role = warp_index(); role < 4) {
     ptx::shrink_registers<Kernel::kLoaderRegisters>();
+    const int warp = warp_index();
     ptx::begin_kernel();  // the others wait for a claim
-    if (warp == 0) kernel.load_keys(keys);
-    if (warp == 1) kernel.load_values(values);
-    if (warp == 2) kernel.claim_items();
-  } else if (warp < Kernel::kFirstMathWarp) {
+    if (warp == 0) return kernel.load_keys(keys);
+    if (warp == 1) return kernel.load_values(values);
+    if (warp == 2) return kernel.claim_items();
+    if (lane_index() == 0) signals.prepared.arrive();
+  } else if (role < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
-    kernel.carry_rows((warp - 4) * 32);
+    kernel.carry_rows((warp_index() - 4) * 32);
   } else {
     ptx::grow_registers<Kernel::kMathRegisters>();
-    kernel.attend(warp - Kernel::kFirstMathWarp);
+    kernel.attend(warp_index() - Kernel::kFirstMathWarp);
   }
 }
 

@@ -1,82 +1,106 @@
 // The launch before a prompt or a separate append: K and V go to the cache in 16-byte accesses,
 // outputs that no kernel will write are cleared, and one block lists the prompts' tiles.
 //
-// After `launch_positions`, which has waited for all inputs, it starts early: it takes every id for
-// valid, and waits only when nothing else is left to do.
+// In a short step it also checks `position_ids`. No block can wait for another, so each reads all.
 
-#include "cuda/append.cuh"
+#include "cuda/append_run.cuh"
 #include "cuda/prompts.cuh"
+#include "cuda/tile.cuh"
 
 namespace ortops::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreadsAlone = 128;
+constexpr int kMostBesideFinders = 512;
 
-// The most that leave a thread enough registers not to spill.
-constexpr int blocks_per_multiprocessor(int heads) { return heads > 1 ? 5 : 7; }
-
-// A thread has one part of a set of heads of one token.
-struct AppendShape {
-  int lanes_log2;  // for a set
-  int sets;        // for a token
-  int first_block;
+struct Preparation {
+  Runs runs;
+  int first_run_block;
+  uint64_t* new_flags;  // `bad_positions`, if this launch is to fill them
 };
 
-ORTOPS_SHARED bool starts_early(const Problem& p) { return p.lengths.bad_positions; }
+union Shared {
+  Findings found;
+  ListedPrompt listed[kSlotFinders + kMostAngleFinders + kMostBesideFinders];
+};
 
-template <class T, Format kFormat, int kHeads>
-ORTOPS_DEVICE void append(const Job& p, const AppendShape& shape, int64_t thread) {
-  const unsigned set = thread >> shape.lanes_log2, lanes = 1 << shape.lanes_log2;
-  const int token = set / shape.sets, parts = shape.sets * lanes;
-  const bool in_step = token < p.lengths.tokens, is_early = starts_early(p);
-  if (!is_early && in_step) prefetch_new_heads(p, token, thread - int64_t{token} * parts, parts);
-  is_early ? ptx::drop_stale_lines() : ptx::begin_kernel();
-  NewPart<T, kFormat, kHeads> part(p, token, set % shape.sets * kHeads, thread & (lanes - 1), lanes,
-                                   in_step);
-  const Sequence s = in_step ? owner_of(p, token, /*checks_ids=*/!is_early) : Sequence{};
-  const bool owned = owns(s, token);
-  HeadPart angles{};
-  if (!p.angles_by_token) angles = part.angles(TableRows(p, s, token - s.first_token, owned));
-  int slot = owned ? write_slot(p, s, token - s.first_token) : kNoSlot;
-  part.normalize();
-  if (is_early) {
-    ptx::begin_kernel();
-    if (p.angles_by_token) angles = part.angles(owned ? token : -1);
-    if (p.lengths.bad_positions[s.index]) slot = kNoSlot;
-  }
-  part.rotate(angles);
-  part.write(slot);
-}
-
-ORTOPS_DEVICE bool has_bad_positions(const Problem& p) {
-  bool bad = false;
+// Ids that are still to be checked pass for valid, and the job is done again if one is not.
+ORTOPS_DEVICE void list_or_clear(const Job& p, const Prompts& prompts, int blocks,
+                                 uint64_t* new_flags, ListedPrompt* listed) {
+  const int thread = thread_in_grid(), threads = blocks * blockDim.x;
+  ptx::begin_kernel();
+  // The first warp has the lengths to wait for.
+  const bool is_suspect =
+      new_flags && threadIdx.x >= 32 && sees_bad_id(p, threadIdx.x - 32, blockDim.x - 32);
 #pragma unroll 1
-  for (int b = threadIdx.x; b < p.lengths.batch; b += kThreads)
-    bad |= p.lengths.bad_positions[b] != 0;
-  return __syncthreads_or(bad);
-}
-
-// The first block lists, the next ones clear, and the rest append: none waits for another's job.
-template <class T, Format kFormat, int kHeads = 1>
-__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kHeads))
-    prepare_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
-                   const AppendShape shape) {
-  const int others = shape.first_block * kThreads;
-  if (blockIdx.x >= shape.first_block)
-    return append<T, kFormat, kHeads>(p, shape, thread_in_grid() - others);
-  bool checks_ids = !starts_early(p);
-  checks_ids ? ptx::begin_kernel() : ptx::drop_stale_lines();
-#pragma unroll 1
-  for (;; checks_ids = true) {
+  for (bool checks_ids = !new_flags;; checks_ids = true) {
     if (blockIdx.x > 0) {
-      clear_unowned_outputs(p, thread_in_grid() - kThreads, others - kThreads, checks_ids);
+      clear_unowned_outputs(p, thread - blockDim.x, threads - blockDim.x, checks_ids);
     } else if (prompts.tiles) {
-      list_prompt_tiles<kThreads>(p, prompts, checks_ids);
+      list_prompt_tiles(p, prompts, checks_ids, listed);
     }
     if (checks_ids) return;
-    ptx::begin_kernel();
-    if (!has_bad_positions(p)) return;
+    if (!__syncthreads_or(is_suspect)) break;
+    flag_sequences(p, new_flags, threadIdx.x, blockDim.x);
   }
+#pragma unroll 1
+  for (int b = thread; b < p.lengths.batch; b += threads) new_flags[b] = 0;
+}
+
+// The first block lists, the next ones clear, and the rest append. The registers let a
+// multiprocessor hold two large blocks with finders, or seven without.
+template <class T, Format kFormat, bool kHasFinders>
+__global__ void __maxnreg__(kHasFinders ? 48 : 72)
+    prepare_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
+                   const Preparation todo) {
+  Shared& shared = shared_storage<Shared>();
+  uint64_t* new_flags = kHasFinders ? todo.new_flags : nullptr;
+  const int run = blockIdx.x - todo.first_run_block;
+  if (run < 0) {
+    list_or_clear(p, prompts, todo.first_run_block, new_flags, shared.listed);
+  } else if (!kHasFinders) {
+    append_alone<T, kFormat>(p, todo.runs, run);
+  } else if (warp_index() * 32 < todo.runs.finders) {
+    find_for_run<T>(p, prompts, todo.runs, run, /*checks_ids=*/!new_flags, shared.found);
+  } else {
+    append_as_found<T, kFormat>(p, todo.runs, run, new_flags, shared.found);
+  }
+}
+
+template <class T, bool kHasFinders>
+auto kernel_for(Format cache) {
+  if (cache == Format::kInt8) return prepare_kernel<T, Format::kInt8, kHasFinders>;
+  if (cache == Format::kInt4) return prepare_kernel<T, Format::kInt4, kHasFinders>;
+  if (cache == Format::kFloat8E4M3) return prepare_kernel<T, Format::kFloat8E4M3, kHasFinders>;
+  if (is_unsigned(cache)) return prepare_kernel<T, Format::kUInt8, kHasFinders>;
+  return prepare_kernel<T, kFormatOf<T>, kHasFinders>;
+}
+
+int most_tokens_in_run(int heads, int token_heads) {
+  const bool straddles = heads % token_heads && token_heads % heads;
+  return ceil_div(straddles ? heads + token_heads - 1 : heads, token_heads);
+}
+
+// With finders, runs grow until they take half of the multiprocessors. A prompt kernel's block
+// needs a whole one, and the longest tiles can then start meanwhile on the others.
+Runs plan_runs(const Job& p, bool appends, bool gathers, const Device& device) {
+  Runs runs{appends, appends ? p.kv_heads : gathers ? 1 : 0};
+  while (kPartWidth << runs.lanes_log2 < greater(p.head_size, p.value_size)) ++runs.lanes_log2;
+  const int lanes = 1 << runs.lanes_log2;
+  runs.heads = kThreadsAlone / lanes;
+  if (!p.lengths.bad_positions) return runs;
+
+  const auto tokens_in = [&](int heads) {
+    return most_tokens_in_run(heads, greater(runs.token_heads, 1));
+  };
+  const int most_tokens = lesser(kSlotFinders, kMostAngleFinders / lanes);
+  const int wanted = p.lengths.tokens * runs.token_heads / ceil_div(device.multiprocessors, 2);
+  runs.heads = kMostBesideFinders / lanes;
+  while (tokens_in(runs.heads) > most_tokens ||
+         (runs.heads * lanes > kThreadsAlone && runs.heads / 2 >= wanted))
+    runs.heads /= 2;
+  runs.finders = kSlotFinders + round_up(tokens_in(runs.heads) * lanes, 32);
+  return runs;
 }
 
 Cache staged_cache(const Job& p, int width, int slots, const Context& on) {
@@ -102,6 +126,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
   prompts.tiles = on.scratch<RowTile>(prompts.max_tiles);
   prompts.counters = on.scratch<Prompts::Counters>(1);
   prompts.heads_per_pass = plan.heads_per_pass;
+  prompts.is_sorted = p.lengths.batch == 1 && plan.heads_per_pass == p.kv_heads;
   prompts.key = p.key;
   prompts.value = p.value;
   prompts.staged_slots = plan.staged_slots;
@@ -110,7 +135,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
     prompts.key = staged_cache(p, p.head_size, plan.staged_slots, on);
     prompts.value = staged_cache(p, p.value_size, plan.staged_slots, on);
   }
-  if (plan.check_positions && !plan.prepare_query) {
+  if (plan.id_check != IdCheck::kByEach && !plan.prepare_query) {
     const int64_t bytes = bytes_of(p.format, int64_t{p.lengths.tokens} * p.rotary.pairs);
     prompts.cos = on.scratch<uint8_t>(bytes);
     prompts.sin = on.scratch<uint8_t>(bytes);
@@ -118,27 +143,21 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
   return prompts;
 }
 
-void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on) {
-  const int widest = greater(p.head_size, p.value_size);
-  const Format format = append ? p.key.format : p.format;
-  AppendShape shape{};
-  while (kPartWidth << shape.lanes_log2 < widest) ++shape.lanes_log2;
-  // With two heads in a set, more are loaded before an early start has to wait. Otherwise more
-  // blocks are better, and quantizing lacks the registers.
-  const int heads = starts_early(p) && bits_of(format) == 16 ? 2 : 1;
-  shape.sets = append ? ceil_div(p.kv_heads, heads) : 0;
-  shape.first_block = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, kThreads) : 0);
-  const int64_t threads = int64_t{p.lengths.tokens} * shape.sets << shape.lanes_log2;
-  const Geometry geometry{dim3(shape.first_block + ceil_div<int64_t>(threads, kThreads)), kThreads};
+void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on,
+                    uint64_t* new_flags) {
+  const Runs runs = plan_runs(p, append, prompts.cos, on.device);
+  const int threads = runs.finders + (runs.heads << runs.lanes_log2);
+  const int others = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, threads) : 0);
+  const int blocks = others + ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
+  // Large blocks would queue for one multiprocessor's stores while others idle. Asking for half of
+  // its shared memory keeps them apart.
+  const bool spreads = runs.finders && blocks <= on.device.multiprocessors;
+  const int bytes = spreads ? on.device.multiprocessor_shared_bytes / 2 : kSharedBytes<Shared>;
+  const Format cache = append ? p.key.format : p.format;
   with_type(p.format, [&](auto type) {
     using T = decltype(type);
-    auto kernel = prepare_kernel<T, kFormatOf<T>>;
-    if (heads == 2) kernel = prepare_kernel<T, kFormatOf<T>, 2>;
-    if (format == Format::kInt8) kernel = prepare_kernel<T, Format::kInt8>;
-    if (format == Format::kInt4) kernel = prepare_kernel<T, Format::kInt4>;
-    if (format == Format::kFloat8E4M3) kernel = prepare_kernel<T, Format::kFloat8E4M3>;
-    if (is_unsigned(format)) kernel = prepare_kernel<T, Format::kUInt8>;
-    launch(kernel, geometry, on, p, prompts, shape);
+    launch(runs.finders ? kernel_for<T, true>(cache) : kernel_for<T, false>(cache),
+           {dim3(blocks), threads, bytes}, on, p, prompts, Preparation{runs, others, new_flags});
   });
 }
 

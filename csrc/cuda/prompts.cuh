@@ -9,10 +9,24 @@ ORTOPS_DEVICE KeyRange keys_in_use(const Problem& p, const Sequence& s) {
   return visible_keys(p, s, 0, s.queries - 1);
 }
 
-// One block lists the tiles, each sequence's longest first, and finds room for staged keys.
-template <int kThreads>
-ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts, bool checks_ids) {
-  __shared__ int3 listed[kThreads];  // a sequence's first tile, its tile count and its first slot
+ORTOPS_DEVICE int tile_count(const Job& p, const Sequence& s, unsigned tile_rows) {
+  return ceil_div<unsigned>(s.queries * p.group_size, tile_rows);
+}
+
+// A prompt's tiles are in order of length, the longest first.
+ORTOPS_DEVICE RowTile nth_tile(const Job& p, const Sequence& s, int tile_rows, int count, int n) {
+  return make_row_tile(p, s, (count - 1 - n) * tile_rows, tile_rows);
+}
+
+struct ListedPrompt {
+  int first_tile;
+  int tiles;
+  int first_slot;
+};
+
+// One block lists the tiles, and finds room for staged keys. `listed` has a place for each thread.
+ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts, bool checks_ids,
+                                     ListedPrompt* listed) {
   int64_t tiles = 0, slots = 0;
   for (int first = 0; first < p.lengths.batch; first += blockDim.x) {
     const int b = first + threadIdx.x, active = lesser<int>(p.lengths.batch - first, blockDim.x);
@@ -28,7 +42,7 @@ ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts, bool 
       slots += room.total;
       __syncthreads();
     }
-    const int count = is_prompt ? ceil_div(s.queries * p.group_size, prompts.tile_rows) : 0;
+    const int count = is_prompt ? tile_count(p, s, prompts.tile_rows) : 0;
     const Scan place = block_scan(count, active);
     listed[threadIdx.x] = {int(lesser<int64_t>(tiles + place.before, prompts.max_tiles)), count,
                            s.first_slot};
@@ -36,15 +50,13 @@ ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts, bool 
     __syncthreads();
 
     for (int i = threadIdx.x / 32; i < active; i += blockDim.x / 32) {
-      const auto [first_tile, tile_count, first_slot] = listed[i];
-      if (tile_count == 0) continue;
+      const auto [first_tile, length, first_slot] = listed[i];
+      if (length == 0) continue;
       Sequence prompt = read_lengths(p, first + i);
       prompt.first_slot = first_slot;
       // Only sequences whose offsets overlap can overflow the list.
-      for (int t = lane_index(); t < lesser(tile_count, prompts.max_tiles - first_tile); t += 32) {
-        const int first_row = (tile_count - 1 - t) * prompts.tile_rows;
-        prompts.tiles[first_tile + t] = make_row_tile(p, prompt, first_row, prompts.tile_rows);
-      }
+      for (int t = lane_index(); t < lesser(length, prompts.max_tiles - first_tile); t += 32)
+        prompts.tiles[first_tile + t] = nth_tile(p, prompt, prompts.tile_rows, length, t);
     }
     __syncthreads();
   }

@@ -7,14 +7,20 @@
 
 namespace ortops::cuda {
 
+struct Always {
+  ORTOPS_DEVICE bool operator()() const { return true; }
+};
+
 // Normalizes and rotates kCount rows of Q, from `first_row` of the tile on. kLanes lanes take the
 // parts from `first_part` on, and have registers for the angles of kMostTokens tokens. Rows past
 // the tile's end repeat its last ones, so that no load needs a condition of its own.
+// Until `has_angles()`, the previous kernel may still be gathering them; the norm then goes first.
 // The latent kernel wants only the channels that turn, and has no gathered angles.
 template <class T, int kCount, int kLanes, int kMostTokens = 4, bool kLatent = false, int kRows,
-          int kWidth>
+          int kWidth, class Test = Always>
 ORTOPS_DEVICE void stage_queries(const Job& p, const RowTile& tile, int kv_head, int first_row,
-                                 Tile<kRows, kWidth>& target, int first_part = 0) {
+                                 Tile<kRows, kWidth>& target, int first_part = 0,
+                                 Test has_angles = {}) {
   constexpr int kAtOnce = 32 / kLanes;
   const auto stage = [&](auto rows_in_flight, auto tokens) {
     constexpr int kInFlight = rows_in_flight.value, kEach = kInFlight / tokens.value;
@@ -24,7 +30,9 @@ ORTOPS_DEVICE void stage_queries(const Job& p, const RowTile& tile, int kv_head,
       const int row = first_row + done + lane / kLanes * kInFlight;
       const HeadTransform<T> transform(p, p.query_norm, first_part + lane % kLanes, kLanes);
       const Sequence& s = tile.sequence;
-      HeadPart queries[kInFlight], angles[tokens.value];
+      const bool is_early = !has_angles();
+      HeadPart queries[kInFlight], angles[tokens.value] = {};
+      int table_rows[tokens.value];
 #pragma unroll
       for (int t = 0; t < tokens.value; ++t) {
         const auto [query, head] =
@@ -34,14 +42,19 @@ ORTOPS_DEVICE void stage_queries(const Job& p, const RowTile& tile, int kv_head,
 #pragma unroll
         for (int i = 0; i < kEach; ++i, source += p.query.head_stride)
           queries[t * kEach + i] = transform.fetch(source, 0, p.head_size);
+        table_rows[t] = (p.angles_by_token ? s.first_token : s.origin + s.past) + query;
         if constexpr (kLatent) {
           angles[t] = transform.angles(TableRows(p, s, query, true));
-        } else {
-          angles[t] =
-              transform.angles((p.angles_by_token ? s.first_token : s.origin + s.past) + query);
+        } else if (!is_early) {
+          angles[t] = transform.angles(table_rows[t]);
         }
       }
       transform.normalize(queries);
+      if (is_early) {
+        while (!has_angles()) continue;
+#pragma unroll
+        for (int t = 0; t < tokens.value; ++t) angles[t] = transform.angles(table_rows[t]);
+      }
       transform.rotate(queries, angles);
 #pragma unroll
       for (int e = 0; e < 2 * kInFlight; ++e) {
@@ -71,7 +84,7 @@ ORTOPS_DEVICE void deposit_rows(const float (&output)[kBlocks][4], const float (
 }
 
 // Gates and writes the 16 rows from `first_row` on. Eight lanes take a slab of one row.
-template <class T, int kValueWidth>
+template <class T, int kValueWidth, bool kGateByTile = false>
 class RowWriter {
  public:
   // Each lane finds one row, and the others ask it. Rows past the tile's end repeat its last one.
@@ -83,32 +96,46 @@ class RowWriter {
     head_ = place.head;
   }
 
-  // Comes before `store`, and needs no rows yet.
-  ORTOPS_DEVICE void load_gate() {
+  // Both halves come before `store`, and need no rows yet.
+  ORTOPS_DEVICE void load_gate(int half) {
     if (!p_.gate.data) return;
     // Padding repeats the last chunk, so that no load needs a condition.
     const unsigned last = (p_.value_size >> 3) - 1;
-    each_in(p_.gate, [&](int slab, int i, const Chunk* source) {
-      gate_[slab][i] = load_chunk(source + lesser(chunk(slab), last), 0, true);
+    each_row(p_.gate, [&](int i, const Chunk* source) {
+      if (i / 2 != half) return;
+      each_slab([&](int slab) {
+        gate_[slab][i] = load_chunk(source + lesser(chunk(slab), last), 0, true);
+      });
     });
-    each([&](int slab, int i) { gate_[slab][i] = sigmoids(gate_[slab][i]); });
   }
 
-  // `load_gate` by way of a tile: copy, wait for the copies, squash, and then take. Another warp
-  // may do the last step.
+  // With kGateByTile, in place of `load_gate`: copy, wait for the copies, squash, and then take.
+  // Another warp may do the last step.
   template <int kRows, int kWidth>
   ORTOPS_DEVICE void copy_gate(Tile<kRows, kWidth>& target) const {
-    each_in(p_.gate, [&](int slab, int i, const Chunk* source) {
-      ptx::copy_async(target.address() + own_offset<kRows, kWidth>(slab, i), chunk_in(source, slab),
-                      has_chunk(slab));
+    each_row(p_.gate, [&](int i, const Chunk* source) {
+      each_slab([&](int slab) {
+        ptx::copy_async(target.address() + own_offset<kRows, kWidth>(slab, i),
+                        chunk_in(source, slab), has_chunk(slab));
+      });
     });
     ptx::commit_copies();
   }
 
+  // Rolled, it takes less from the math warps: their turns to issue, and their cached code.
   template <int kRows, int kWidth>
-  ORTOPS_DEVICE void squash_gate(Tile<kRows, kWidth>& tile) {
-    take_gate(tile);
-    each([&](int slab, int i) { own_chunk(tile, slab, i) = sigmoids(gate_[slab][i]); });
+  ORTOPS_DEVICE static void squash_gate(Tile<kRows, kWidth>& tile, int first_row, int rows) {
+    __syncwarp();
+#pragma unroll 1
+    for (int row = first_row + lane() / 8; row < first_row + rows; row += 4) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        Chunk& own = reinterpret_cast<Chunk*>(tile.bytes + slab * tile.kSlabBytes +
+                                              row * kSlabRowBytes)[lane() % 8];
+        store_chunk(&own, sigmoids(own));
+      }
+    }
+    __syncwarp();
   }
 
   template <int kRows, int kWidth>
@@ -116,24 +143,22 @@ class RowWriter {
     each([&](int slab, int i) { gate_[slab][i] = own_chunk(source, slab, i); });
   }
 
+  // Without a tile, a row's sigmoids are found while the row before is on its way out.
   template <int kRows, int kWidth>
   ORTOPS_DEVICE void store(Tile<kRows, kWidth>& source) const {
     __syncwarp();
     Chunk chunks[kSlabs][kOwnRows];
     each([&](int slab, int i) { chunks[slab][i] = own_chunk(source, slab, i); });
-    if (p_.gate.data) {
-      each([&](int slab, int i) {
-#pragma unroll
-        for (int k = 0; k < 4; ++k) {
-          uint32_t& pair = chunks[slab][i].pairs[k];
-          pair = pair_times<T>(pair, gate_[slab][i].pairs[k]);
-        }
-      });
-    }
+    if (kGateByTile && p_.gate.data)
+      each([&](int slab, int i) { multiply(chunks[slab][i], gate_[slab][i]); });
     const Tokens output{p_.output, int64_t{p_.heads} * p_.value_size, p_.value_size};
-    each_in(output, [&](int slab, int i, Chunk* target) {
-      if ((first_row_ + own_row(i) < rows_) & has_chunk(slab))
-        store_chunk(chunk_in(target, slab), chunks[slab][i]);
+    each_row(output, [&](int i, Chunk* target) {
+      if (!kGateByTile && p_.gate.data)
+        each_slab([&](int slab) { multiply(chunks[slab][i], sigmoids(gate_[slab][i])); });
+      each_slab([&](int slab) {
+        if ((first_row_ + own_row(i) < rows_) & has_chunk(slab))
+          store_chunk(chunk_in(target, slab), chunks[slab][i]);
+      });
     });
     __syncwarp();
   }
@@ -152,24 +177,32 @@ class RowWriter {
     return chunk;
   }
 
+  ORTOPS_DEVICE static void multiply(Chunk& chunk, const Chunk& factors) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) chunk.pairs[k] = pair_times<T>(chunk.pairs[k], factors.pairs[k]);
+  }
+
+  template <class Visit>
+  ORTOPS_DEVICE static void each_slab(Visit visit) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) visit(slab);
+  }
+
   template <class Visit>
   ORTOPS_DEVICE static void each(Visit visit) {
 #pragma unroll
     for (int e = 0; e < kSlabs * kOwnRows; ++e) visit(e % kSlabs, e / kSlabs);
   }
 
-  // Also passes the row's first chunk in `array`.
+  // Calls visit(i, the row's first chunk in `array`). The casts keep the accesses global ones.
   template <class Visit>
-  ORTOPS_DEVICE void each_in(const Tokens& array, Visit visit) const {
-    const auto found =
-        reinterpret_cast<uintptr_t>(static_cast<T*>(array.data) + array.index(token_, head_));
+  ORTOPS_DEVICE void each_row(const Tokens& array, Visit visit) const {
+    const size_t found =
+        __cvta_generic_to_global(static_cast<T*>(array.data) + array.index(token_, head_));
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      auto* first = reinterpret_cast<Chunk*>(__shfl_sync(kAllLanes, found, own_row(i)));
-      __builtin_assume(__isGlobal(first));
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) visit(slab, i, first);
-    }
+    for (int i = 0; i < kOwnRows; ++i)
+      visit(i, static_cast<Chunk*>(
+                   __cvta_global_to_generic(__shfl_sync(kAllLanes, found, own_row(i)))));
   }
 
   ORTOPS_DEVICE static unsigned lane() { return lane_index(); }

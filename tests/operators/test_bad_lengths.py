@@ -12,6 +12,7 @@ HUGE, LOWEST = 2**31 - 1, -(2**31)
 SHORT = ((70, 2), (300, 3), (9, 2), (130, 1))
 LONG = ((20, 140), (200, 150), (9, 2), (0, 131))
 LATENT = {"latent": True, "heads": (16, 1), "dim": 576, "v_dim": 512, "rotary_offset": 512}
+NARROW_MROPE = {"heads": (1, 1), "dim": 16, "rotary": 16, "mrope": "sections"}
 
 CASES = {
     "dense-decode": Case("dense", SHORT, rotary=64, key_mask="left"),
@@ -21,9 +22,8 @@ CASES = {
     "dense-window-cache": Case("dense", SHORT, window=30, window_rows=32, rotary=64),
     "paged-decode": Case("paged", SHORT, rotary=64, position_ids=True, cache="int8", exact=True),
     "paged-prefill": Case("paged", LONG, rotary=64, slot_mapping="natural"),
-    "paged-long-mrope": Case(
-        "paged", ((3, 9), (0, 2000), *SHORT[2:]), heads=(1, 1), dim=16, rotary=16, mrope="sections"
-    ),
+    "paged-long-mrope": Case("paged", ((3, 9), (0, 2000), *SHORT[2:]), **NARROW_MROPE),
+    "paged-checked-ahead": Case("paged", ((3, 9), (0, 2100), *SHORT[2:]), **NARROW_MROPE),
     "paged-gated-prompts": Case(
         "paged", LONG, heads=(3, 3), dim=128, rotary=128, mrope="sections", gate=True, norm="qk"
     ),
@@ -115,6 +115,15 @@ def test_tokens_after_the_last_sequence_are_zero(lengths, gpu):
     ends[-1] = ends[-2]
     results = node.with_inputs(cumulative_sequence_length=ends).run(gpu)
     assert not without(case, node, results, [len(lengths) - 1]) + mismatches(case, node, results)
+
+
+@pytest.mark.parametrize("longest", [30, 300, 1100])
+def test_the_ids_of_padding_may_be_anything(longest, device):
+    node = build(Case("dense", ((20, 10), (0, longest)), lse=True, **NARROW_MROPE))
+    ids = node.inputs["position_ids"].copy()
+    ids[:, 0, 10:] = np.resize([-1, POSITION_ROWS, 2**32], longest - 10)
+    results = node.with_inputs(position_ids=ids).run(device)
+    assert_same_bits(results, node.run(device), f"padded to {longest}")
 
 
 def backward_of(case):

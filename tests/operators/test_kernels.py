@@ -157,9 +157,22 @@ PREFILL = {
     **both("odd-rotary", CHUNK, rotary=22, position_ids=True),
     **both("ids-few-queries", ((300, 7),), heads=(32, 1), rotary=64, mrope="sections"),
     **both("ids-mixed", MIXED, heads=(4, 1), dim=128, rotary=32, mrope="interleaved"),
-    **each(  # KV heads that do not fill the append's sets, and a group wider than a tile
+    **each(  # tokens that straddle the append's runs, and a group wider than a tile
         both(f"ids-{n}-{k}", lengths, heads=(n, k), dim=128, rotary=128, **BLOCK)
         for n, k, lengths in ((9, 3, CHUNK), (5, 5, CHUNK), (132, 1, ((40, 9),)))
+    ),
+    **each(  # the append's longest runs: of whole tokens, of split ones, and shorter than one
+        one(
+            "paged", f"ids-runs-{heads}", lengths, heads=(heads, heads), dim=128, rotary=96, **BLOCK
+        )
+        for heads, lengths in ((8, prompts(300)), (7, CHUNKS), (72, ((5, 70),)))
+    ),
+    **both("ids-checked-ahead", ((3, 2100), (70, 1)), heads=(2, 2), dim=16, rotary=16, **BLOCK),
+    **one("paged", "ids-groups", CHUNK, cache="uint8", rotary=64, position_ids=True),
+    **one("paged", "ids-by-element", CHUNK, cache="uint3", rotary=64, position_ids=True),
+    **each(  # one prompt's items: fewer than two for each block of an H100, and more
+        one("dense", f"sorted-{n}-d{d}", prompts(n), heads=(32, 8), dim=d, rotary=64, **BLOCK)
+        for n, d in ((600, 72), (1100, 72), (560, 200))
     ),
     **one("paged", "ids-int8", CHUNKS, heads=(3, 3), cache="int8", rotary=64, position_ids=True),
     **one("paged", "ids-read-only", CHUNK, read_only=True, rotary=64, position_ids=True),
@@ -232,6 +245,7 @@ LATENT = {
     **latent("batch", scattered(150, 80), block=16),
     **latent("prompt", ((40, 70), (300, 1)), 8),
     **latent("mrope", VERIFY, mrope="interleaved"),
+    **latent("ids-prompt", ((40, 70), (300, 1)), 8, position_ids=True),
     **latent("block48", PAIR, block=48),
     **latent("nan", VERIFY, poison=True, window=100, softcap=4.0),
     **latent("unmapped-nan", CONTEXTS, poison=True, unmapped=True, block=16),
@@ -301,7 +315,7 @@ PREFILL_GRID = grid(
     PREFILL,
     "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
-    "paged-ids-9-3 dense-ids-132-1",
+    "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-checked-ahead",
 )
 
 

@@ -161,6 +161,17 @@ ORTOPS_DEVICE void sync_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// `sync_barrier` that says whether any thread gave true.
+ORTOPS_DEVICE bool any_at_barrier(int id, int threads, bool value) {
+  uint32_t any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(uint32_t{value})
+      : "memory");
+  return any;
+}
+
 ORTOPS_DEVICE void arrive_at_barrier(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

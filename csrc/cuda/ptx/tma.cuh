@@ -39,6 +39,18 @@ class Barrier {
 #endif
   }
 
+  // Unlike `wait`, this never suspends the thread.
+  ORTOPS_DEVICE bool is_past(int phase) {
+    uint32_t ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(phase & 1)
+        : "memory");
+    return ended;
+  }
+
   ORTOPS_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:

@@ -1,0 +1,123 @@
+// How a block of `prepare` appends a run of heads, which are counted through the step's tokens.
+//
+// Without `position_ids`, each thread finds its own slot and angles. With them, that is too much to
+// repeat for every head, and the block's first threads are finders: a warp finds the tokens' slots,
+// and the next ones their angles.
+#pragma once
+
+#include "cuda/append.cuh"
+#include "cuda/kernels.h"
+#include "cuda/positions.cuh"
+
+namespace ortops::cuda {
+
+constexpr int kSlotFinders = 32;
+constexpr int kMostAngleFinders = 128;
+
+struct Runs {
+  bool appends;
+  int token_heads;  // Nkv, or 1 for the angles alone, or 0
+  int lanes_log2;   // for a head
+  int heads;        // in a run
+  int finders;
+
+  ORTOPS_DEVICE unsigned lanes() const { return 1 << lanes_log2; }
+  ORTOPS_DEVICE int first_token(unsigned run) const { return run * heads / token_heads; }
+};
+
+struct Findings {
+  struct Target {
+    int sequence;
+    int slot;
+  };
+
+  Target targets[kSlotFinders];
+  Chunk angles[2][kMostAngleFinders];
+};
+
+// What a thread appends: one part of one head.
+struct Share {
+  ORTOPS_DEVICE Share(const Problem& p, const Runs& runs, unsigned run, unsigned thread) {
+    const unsigned rank = run * runs.heads + (thread >> runs.lanes_log2);
+    token = rank / runs.token_heads;
+    head = rank % runs.token_heads;
+    part = thread & (runs.lanes() - 1);
+    real = runs.appends && token < p.lengths.tokens;
+  }
+
+  int token, head, part;
+  bool real;
+};
+
+// Waits for the previous kernel, and starts the loads.
+template <class T, Format kFormat>
+ORTOPS_DEVICE NewPart<T, kFormat> begin_append(const Problem& p, const Runs& runs,
+                                               const Share& own) {
+  const int lanes = runs.lanes();
+  if (own.real) prefetch_new_heads(p, own.token, own.head * lanes + own.part, p.kv_heads * lanes);
+  ptx::begin_kernel();
+  return NewPart<T, kFormat>(p, own.token, own.head, own.part, lanes, own.real);
+}
+
+template <class T, Format kFormat>
+ORTOPS_DEVICE void append_alone(const Job& p, const Runs& runs, unsigned run) {
+  const Share own(p, runs, run, threadIdx.x);
+  auto part = begin_append<T, kFormat>(p, runs, own);
+  const Sequence s = own.real ? owner_of(p, own.token) : Sequence{};
+  const int query = own.token - s.first_token;
+  const bool owned = owns(s, own.token);
+  const HeadPart angles = part.angles(TableRows(p, s, query, owned));
+  const int slot = owned ? write_slot(p, s, query) : kNoSlot;
+  part.normalize();
+  part.rotate(angles);
+  part.write(slot);
+}
+
+// A finder. It leaves the angles for the prompt kernels too.
+template <class T>
+ORTOPS_DEVICE void find_for_run(const Job& p, const Prompts& prompts, const Runs& runs,
+                                unsigned run, bool checks_ids, Findings& found) {
+  const bool finds_slot = threadIdx.x < kSlotFinders;
+  const unsigned thread = threadIdx.x - kSlotFinders;
+  const int part = thread & (runs.lanes() - 1);
+  const int token = runs.first_token(run) + (finds_slot ? threadIdx.x : thread >> runs.lanes_log2);
+  const bool in_run = token < p.lengths.tokens && token * runs.token_heads < (run + 1) * runs.heads;
+  const HeadTransform<T> transform(p, Norm{}, part, runs.lanes());
+  ptx::begin_kernel();
+
+  if (finds_slot) {
+    const Sequence s = in_run ? owner_of(p, token, checks_ids) : Sequence{};
+    const bool writes = runs.appends && owns(s, token);
+    found.targets[threadIdx.x] = {s.index,
+                                  writes ? write_slot(p, s, token - s.first_token) : kNoSlot};
+  } else {
+    const HeadPart angles = transform.angles(TableRows(p, Sequence{}, token, in_run));
+    found.angles[0][thread] = angles.chunks[0];
+    found.angles[1][thread] = angles.chunks[1];
+    if (prompts.cos && in_run && transform.turns()) {
+      const int64_t at = int64_t{token} * (p.rotary.pairs / 8) + part;
+      store_chunk(static_cast<Chunk*>(prompts.cos) + at, angles.chunks[0]);
+      store_chunk(static_cast<Chunk*>(prompts.sin) + at, angles.chunks[1]);
+    }
+  }
+  ptx::any_at_barrier(0, blockDim.x, false);
+}
+
+// The other threads. If there are `new_flags` to fill, they check the ids while they wait.
+template <class T, Format kFormat>
+ORTOPS_DEVICE void append_as_found(const Job& p, const Runs& runs, unsigned run,
+                                   uint64_t* new_flags, const Findings& found) {
+  const unsigned thread = threadIdx.x - runs.finders, threads = blockDim.x - runs.finders;
+  const Share own(p, runs, run, thread);
+  const int nth = own.token - runs.first_token(run), at = nth * runs.lanes() + own.part;
+  auto part = begin_append<T, kFormat>(p, runs, own);
+  const bool is_suspect = new_flags && sees_bad_id(p, thread, threads);
+  part.normalize();
+  const bool has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
+  if (has_bad_id) flag_sequences(p, new_flags, thread, threads);
+  const Findings::Target target = found.targets[nth];
+  part.rotate({{found.angles[0][at], found.angles[1][at]}});
+  part.write(has_bad_id && new_flags[target.sequence] ? kNoSlot : target.slot);
+}
+
+}  // namespace ortops::cuda

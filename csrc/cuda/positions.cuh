@@ -1,0 +1,41 @@
+// How a kernel finds the sequences whose `position_ids` leave the rotary tables.
+#pragma once
+
+#include "attention/lengths.h"
+#include "cuda/warp.cuh"
+
+namespace ortops::cuda {
+
+// Whether a thread's share of a sequence's ids has one outside the tables.
+ORTOPS_DEVICE bool sees_bad_id(const Problem& p, const Sequence& s, int thread, int threads) {
+  bool bad = false;
+#pragma unroll 4
+  for (int i = thread; i < s.queries; i += threads) bad |= !is_table_row(p, s.first_token + i);
+  return bad;
+}
+
+// The same for all the step's ids, those of padding too, so that it waits for no lengths.
+ORTOPS_DEVICE bool sees_bad_id(const Problem& p, int thread, int threads) {
+  constexpr int kInFlight = 6;
+  const int count = p.lengths.tokens * p.rotary.axes;
+  bool bad = false;
+#pragma unroll 1
+  for (int first = thread; first < count; first += kInFlight * threads) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int at = lesser(first + i * threads, count - 1);
+      bad |= uint64_t(p.rotary.position_ids[at]) >= uint64_t(p.rotary.rows);
+    }
+  }
+  return bad;
+}
+
+// Whole warps of a block call it. Every block writes the same flags, and may then read them.
+ORTOPS_DEVICE void flag_sequences(const Problem& p, uint64_t* flags, int thread, int threads) {
+#pragma unroll 1
+  for (int b = thread / 32; b < p.lengths.batch; b += threads / 32)
+    flags[b] = __any_sync(kAllLanes, sees_bad_id(p, read_lengths(p, b), lane_index(), 32));
+  ptx::sync_barrier(1, threads);
+}
+
+}  // namespace ortops::cuda
