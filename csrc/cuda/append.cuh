@@ -103,8 +103,11 @@ class NewPart {
 
   ORTOPS_DEVICE void transform(const TableRows& rows) { transform_.apply(key_, rows); }
 
-  // The steps of `transform`, for a caller that waits for the angles between them.
-  ORTOPS_DEVICE HeadPart angles(const TableRows& rows) const { return transform_.angles(rows); }
+  // The steps of `transform`, for a caller that has other work between them.
+  template <class Rows>
+  ORTOPS_DEVICE HeadPart angles(const Rows& table_rows) const {
+    return transform_.angles(table_rows);
+  }
   ORTOPS_DEVICE void normalize() { transform_.normalize(key_); }
   ORTOPS_DEVICE void rotate(const HeadPart& angles) { transform_.rotate(key_, {angles}); }
 

@@ -1,12 +1,11 @@
 // How a block of `prepare` appends a run of heads, which are counted through the step's tokens.
 //
-// Without `position_ids`, each thread finds its own slot and angles. With them, that is too much to
-// repeat for every head, and the block's first threads are finders: a warp finds the tokens' slots,
-// and the next ones their angles.
+// As a rule, each thread finds its own slot and angles. A short step's `position_ids` are still
+// unchecked and ungathered, which is too much to repeat for every head. The block's first threads
+// are then finders: a warp finds the tokens' slots, and the next ones their angles.
 #pragma once
 
 #include "cuda/append.cuh"
-#include "cuda/kernels.h"
 #include "cuda/positions.cuh"
 
 namespace ortops::cuda {
@@ -66,17 +65,17 @@ ORTOPS_DEVICE void append_alone(const Job& p, const Runs& runs, unsigned run) {
   const Sequence s = own.real ? owner_of(p, own.token) : Sequence{};
   const int query = own.token - s.first_token;
   const bool owned = owns(s, own.token);
-  const HeadPart angles = part.angles(TableRows(p, s, query, owned));
+  const HeadPart angles = p.angles_by_token ? part.angles(owned ? own.token : -1)
+                                            : part.angles(TableRows(p, s, query, owned));
   const int slot = owned ? write_slot(p, s, query) : kNoSlot;
   part.normalize();
   part.rotate(angles);
   part.write(slot);
 }
 
-// A finder. It leaves the angles for the prompt kernels too.
 template <class T>
 ORTOPS_DEVICE void find_for_run(const Job& p, const Prompts& prompts, const Runs& runs,
-                                unsigned run, bool checks_ids, Findings& found) {
+                                unsigned run, Findings& found) {
   const bool finds_slot = threadIdx.x < kSlotFinders;
   const unsigned thread = threadIdx.x - kSlotFinders;
   const int part = thread & (runs.lanes() - 1);
@@ -86,7 +85,7 @@ ORTOPS_DEVICE void find_for_run(const Job& p, const Prompts& prompts, const Runs
   ptx::begin_kernel();
 
   if (finds_slot) {
-    const Sequence s = in_run ? owner_of(p, token, checks_ids) : Sequence{};
+    const Sequence s = in_run ? owner_of(p, token, /*checks_ids=*/false) : Sequence{};
     const bool writes = runs.appends && owns(s, token);
     found.targets[threadIdx.x] = {s.index,
                                   writes ? write_slot(p, s, token - s.first_token) : kNoSlot};
@@ -94,16 +93,12 @@ ORTOPS_DEVICE void find_for_run(const Job& p, const Prompts& prompts, const Runs
     const HeadPart angles = transform.angles(TableRows(p, Sequence{}, token, in_run));
     found.angles[0][thread] = angles.chunks[0];
     found.angles[1][thread] = angles.chunks[1];
-    if (prompts.cos && in_run && transform.turns()) {
-      const int64_t at = int64_t{token} * (p.rotary.pairs / 8) + part;
-      store_chunk(static_cast<Chunk*>(prompts.cos) + at, angles.chunks[0]);
-      store_chunk(static_cast<Chunk*>(prompts.sin) + at, angles.chunks[1]);
-    }
+    if (prompts.cos && in_run && transform.turns()) keep_angles(p, prompts, token, part, angles);
   }
   ptx::any_at_barrier(0, blockDim.x, false);
 }
 
-// The other threads. If there are `new_flags` to fill, they check the ids while they wait.
+// The threads after the finders check the ids while they wait.
 template <class T, Format kFormat>
 ORTOPS_DEVICE void append_as_found(const Job& p, const Runs& runs, unsigned run,
                                    uint64_t* new_flags, const Findings& found) {
@@ -111,7 +106,7 @@ ORTOPS_DEVICE void append_as_found(const Job& p, const Runs& runs, unsigned run,
   const Share own(p, runs, run, thread);
   const int nth = own.token - runs.first_token(run), at = nth * runs.lanes() + own.part;
   auto part = begin_append<T, kFormat>(p, runs, own);
-  const bool is_suspect = new_flags && sees_bad_id(p, thread, threads);
+  const bool is_suspect = sees_bad_id(p, thread, threads);
   part.normalize();
   const bool has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
   if (has_bad_id) flag_sequences(p, new_flags, thread, threads);

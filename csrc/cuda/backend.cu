@@ -55,7 +55,7 @@ void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on
   uint64_t* bad_positions = nullptr;
   if (plan.id_check != IdCheck::kByEach)
     p.lengths.bad_positions = bad_positions = on.scratch<uint64_t>(p.lengths.batch);
-  if (plan.id_check == IdCheck::kAhead) launch_positions(p, bad_positions, on);
+  if (plan.id_check == IdCheck::kAhead) launch_positions(p, prompts, bad_positions, on);
   const int64_t query_width = int64_t{p.heads} * p.head_size;
   void* queries = nullptr;
   if (plan.prepare_query)
@@ -63,9 +63,11 @@ void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on
   if (queries || plan.append == Append::kByElement) {
     launch_prepare_by_element(p, plan.append == Append::kByElement, queries, on);
   }
-  if (prompts.tiles || plan.append == Append::kByVector) {
-    launch_prepare(p, plan.append == Append::kByVector, prompts, on,
-                   plan.id_check == IdCheck::kInPrepare ? bad_positions : nullptr);
+  const bool appends = plan.append == Append::kByVector;
+  if (plan.id_check == IdCheck::kInPrepare) {
+    launch_prepare(p, appends, prompts, on, bad_positions);
+  } else if (prompts.tiles || appends) {
+    launch_prepare(with_gathered_angles(p, prompts), appends, prompts, on);
   }
   if (prompts.staged_slots) launch_stage(p, prompts, on);
   if (queries) {

@@ -59,14 +59,14 @@ struct Prompts {
   RowTile* tiles = nullptr;
   Counters* counters = nullptr;
   int heads_per_pass = 0;
-  bool is_sorted = false;  // no item is longer than the one before
+  bool is_sorted = false;  // the items are one prompt's, in one pass: the longest come first
 
   // The problem's caches, or their dequantized copies, in which key j is at first_slot + j.
   Cache key;
   Cache value;
   int staged_slots = 0;
 
-  // With `position_ids`: rotary tables that `launch_prepare` fills, with a row for each token.
+  // With `position_ids`: rotary tables with a row for each token; see positions.cuh.
   void* cos = nullptr;
   void* sin = nullptr;
 };
@@ -90,7 +90,8 @@ void launch_narrow(const Job& p, const void* wide, const Context& on);
 
 // Steps before the attention.
 Prompts make_prompts(const Job& p, const Plan& plan, const Context& on);
-void launch_positions(const Job& p, uint64_t* bad_positions, const Context& on);
+void launch_positions(const Job& p, const Prompts& prompts, uint64_t* bad_positions,
+                      const Context& on);
 void launch_prepare_by_element(const Job& p, bool append, void* query, const Context& on);
 // Given `new_flags`, it does the work of `launch_positions` too.
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on,

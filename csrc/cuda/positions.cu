@@ -1,5 +1,6 @@
 // The launch before a long step with `position_ids`: it finds the sequences that leave the rotary
-// tables.
+// tables, and gathers each token's angles, so that prompts wait for no ids and merge no M-RoPE
+// axes.
 
 #include "cuda/launch.cuh"
 #include "cuda/positions.cuh"
@@ -10,19 +11,39 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kCheckers = sizeof(uint64_t);  // blocks for a sequence: one for each byte of its flag
 
-__global__ void __launch_bounds__(kThreads)
-    positions_kernel(const __grid_constant__ Job p, uint64_t* flags) {
-  ptx::begin_kernel();
+ORTOPS_DEVICE void check(const Problem& p, uint64_t* flags) {
   const Sequence s = read_lengths(p, blockIdx.x / kCheckers);
   const int thread = blockIdx.x % kCheckers * kThreads + threadIdx.x;
   const bool bad = __syncthreads_or(sees_bad_id(p, s, thread, kCheckers * kThreads));
   if (threadIdx.x == 0) reinterpret_cast<uint8_t*>(flags)[blockIdx.x] = bad;
 }
 
+// A thread has eight pairs of one token. They are only moved, so either 16-bit type will do.
+ORTOPS_DEVICE void gather(const Problem& p, const Prompts& prompts, int64_t thread) {
+  const int parts = p.rotary.pairs / 8, token = thread / parts,
+            part = thread - int64_t{token} * parts;
+  const bool in_step = token < p.lengths.tokens;
+  const HeadPart angles =
+      HeadTransform<Half>(p, Norm{}, part, parts).angles(TableRows(p, Sequence{}, token, in_step));
+  if (in_step) keep_angles(p, prompts, token, part, angles);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    positions_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
+                     uint64_t* flags) {
+  ptx::begin_kernel();
+  const int64_t thread = thread_in_grid() - int64_t{p.lengths.batch} * kCheckers * kThreads;
+  thread < 0 ? check(p, flags) : gather(p, prompts, thread);
+}
+
 }  // namespace
 
-void launch_positions(const Job& p, uint64_t* bad_positions, const Context& on) {
-  launch(positions_kernel, {dim3(p.lengths.batch * kCheckers), kThreads}, on, p, bad_positions);
+void launch_positions(const Job& p, const Prompts& prompts, uint64_t* bad_positions,
+                      const Context& on) {
+  const int64_t gathering = prompts.cos ? int64_t{p.lengths.tokens} * p.rotary.pairs / 8 : 0;
+  const int64_t blocks =
+      int64_t{p.lengths.batch} * kCheckers + ceil_div<int64_t>(gathering, kThreads);
+  launch(positions_kernel, {dim3(blocks), kThreads}, on, p, prompts, bad_positions);
 }
 
 }  // namespace ortops::cuda

@@ -1,8 +1,9 @@
-// How a kernel finds the sequences whose `position_ids` leave the rotary tables.
+// What `positions`, or in a short step `prepare`, does with `position_ids`: it finds the sequences
+// that leave the rotary tables, and gathers each token's angles for the prompt kernels.
 #pragma once
 
-#include "attention/lengths.h"
-#include "cuda/warp.cuh"
+#include "cuda/heads.cuh"
+#include "cuda/kernels.h"
 
 namespace ortops::cuda {
 
@@ -36,6 +37,13 @@ ORTOPS_DEVICE void flag_sequences(const Problem& p, uint64_t* flags, int thread,
   for (int b = thread / 32; b < p.lengths.batch; b += threads / 32)
     flags[b] = __any_sync(kAllLanes, sees_bad_id(p, read_lengths(p, b), lane_index(), 32));
   ptx::sync_barrier(1, threads);
+}
+
+ORTOPS_DEVICE void keep_angles(const Problem& p, const Prompts& prompts, int64_t token, int part,
+                               const HeadPart& angles) {
+  const int64_t at = token * (p.rotary.pairs / 8) + part;
+  store_chunk(static_cast<Chunk*>(prompts.cos) + at, angles.chunks[0]);
+  store_chunk(static_cast<Chunk*>(prompts.sin) + at, angles.chunks[1]);
 }
 
 }  // namespace ortops::cuda

@@ -1,7 +1,8 @@
 // The launch before a prompt or a separate append: K and V go to the cache in 16-byte accesses,
 // outputs that no kernel will write are cleared, and one block lists the prompts' tiles.
 //
-// In a short step it also checks `position_ids`. No block can wait for another, so each reads all.
+// In a short step it does the work of `positions` too. No block can wait for another, so each reads
+// all the ids.
 
 #include "cuda/append_run.cuh"
 #include "cuda/prompts.cuh"
@@ -61,7 +62,7 @@ __global__ void __maxnreg__(kHasFinders ? 48 : 72)
   } else if (!kHasFinders) {
     append_alone<T, kFormat>(p, todo.runs, run);
   } else if (warp_index() * 32 < todo.runs.finders) {
-    find_for_run<T>(p, prompts, todo.runs, run, /*checks_ids=*/!new_flags, shared.found);
+    find_for_run<T>(p, prompts, todo.runs, run, shared.found);
   } else {
     append_as_found<T, kFormat>(p, todo.runs, run, new_flags, shared.found);
   }
@@ -76,22 +77,18 @@ auto kernel_for(Format cache) {
   return prepare_kernel<T, kFormatOf<T>, kHasFinders>;
 }
 
-int most_tokens_in_run(int heads, int token_heads) {
-  const bool straddles = heads % token_heads && token_heads % heads;
-  return ceil_div(straddles ? heads + token_heads - 1 : heads, token_heads);
-}
-
 // With finders, runs grow until they take half of the multiprocessors. A prompt kernel's block
 // needs a whole one, and the longest tiles can then start meanwhile on the others.
-Runs plan_runs(const Job& p, bool appends, bool gathers, const Device& device) {
-  Runs runs{appends, appends ? p.kv_heads : gathers ? 1 : 0};
+Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
+  Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0};
   while (kPartWidth << runs.lanes_log2 < greater(p.head_size, p.value_size)) ++runs.lanes_log2;
   const int lanes = 1 << runs.lanes_log2;
   runs.heads = kThreadsAlone / lanes;
-  if (!p.lengths.bad_positions) return runs;
+  if (!has_finders) return runs;
 
   const auto tokens_in = [&](int heads) {
-    return most_tokens_in_run(heads, greater(runs.token_heads, 1));
+    const bool straddles = heads % runs.token_heads && runs.token_heads % heads;
+    return ceil_div(straddles ? heads + runs.token_heads - 1 : heads, runs.token_heads);
   };
   const int most_tokens = lesser(kSlotFinders, kMostAngleFinders / lanes);
   const int wanted = p.lengths.tokens * runs.token_heads / ceil_div(device.multiprocessors, 2);
@@ -145,7 +142,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
 
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on,
                     uint64_t* new_flags) {
-  const Runs runs = plan_runs(p, append, prompts.cos, on.device);
+  const Runs runs = plan_runs(p, append, new_flags, on.device);
   const int threads = runs.finders + (runs.heads << runs.lanes_log2);
   const int others = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, threads) : 0);
   const int blocks = others + ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);

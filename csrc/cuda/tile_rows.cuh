@@ -122,7 +122,7 @@ class RowWriter {
     ptx::commit_copies();
   }
 
-  // Rolled, it takes less from the math warps: their turns to issue, and their cached code.
+  // Rolled, since a short prompt would wait for more code to be fetched.
   template <int kRows, int kWidth>
   ORTOPS_DEVICE static void squash_gate(Tile<kRows, kWidth>& tile, int first_row, int rows) {
     __syncwarp();

@@ -21,6 +21,7 @@ CASES = {
     "dense-generic": Case("dense", SHORT, "fp32", dim=12, rotary=12, mrope="sections", bias="sk"),
     "dense-window-cache": Case("dense", SHORT, window=30, window_rows=32, rotary=64),
     "paged-decode": Case("paged", SHORT, rotary=64, position_ids=True, cache="int8", exact=True),
+    "paged-verify": Case("paged", ((70, 12), (300, 20), *SHORT[2:]), rotary=64, position_ids=True),
     "paged-prefill": Case("paged", LONG, rotary=64, slot_mapping="natural"),
     "paged-long-mrope": Case("paged", ((3, 9), (0, 2000), *SHORT[2:]), **NARROW_MROPE),
     "paged-checked-ahead": Case("paged", ((3, 9), (0, 2100), *SHORT[2:]), **NARROW_MROPE),

@@ -168,6 +168,16 @@ PREFILL = {
         for heads, lengths in ((8, prompts(300)), (7, CHUNKS), (72, ((5, 70),)))
     ),
     **both("ids-checked-ahead", ((3, 2100), (70, 1)), heads=(2, 2), dim=16, rotary=16, **BLOCK),
+    **one(
+        "paged",
+        "ids-ahead-read-only",
+        ((0, 2100),),
+        heads=(2, 1),
+        dim=16,
+        rotary=16,
+        mrope="sections",
+        read_only=True,
+    ),
     **one("paged", "ids-groups", CHUNK, cache="uint8", rotary=64, position_ids=True),
     **one("paged", "ids-by-element", CHUNK, cache="uint3", rotary=64, position_ids=True),
     **each(  # one prompt's items: fewer than two for each block of an H100, and more

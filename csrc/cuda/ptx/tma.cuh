@@ -40,28 +40,27 @@ class Barrier {
   }
 
   // Unlike `wait`, this never suspends the thread.
-  ORTOPS_DEVICE bool is_past(int phase) {
-    uint32_t ended;
-    asm volatile(
-        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
-        "p;}"
-        : "=r"(ended)
-        : "r"(address()), "r"(phase & 1)
-        : "memory");
-    return ended;
-  }
+  ORTOPS_DEVICE bool is_past(int phase) { return has_ended</*kSuspends=*/false>(phase); }
 
   ORTOPS_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
+  template <bool kSuspends = true>
   ORTOPS_DEVICE bool has_ended(int phase) {
     uint32_t ended;
-    asm volatile(
-        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
-        "p;}"
-        : "=r"(ended)
-        : "r"(address()), "r"(phase & 1)
-        : "memory");
+#define ORTOPS_TEST_PHASE(HOW)                        \
+  asm volatile("{.reg .pred p; mbarrier." HOW         \
+               ".parity.shared::cta.b64 p, [%1], %2;" \
+               " selp.u32 %0, 1, 0, p;}"              \
+               : "=r"(ended)                          \
+               : "r"(address()), "r"(phase & 1)       \
+               : "memory")
+    if constexpr (kSuspends) {
+      ORTOPS_TEST_PHASE("try_wait");
+    } else {
+      ORTOPS_TEST_PHASE("test_wait");
+    }
+#undef ORTOPS_TEST_PHASE
     return ended;
   }
 
