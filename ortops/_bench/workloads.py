@@ -166,7 +166,9 @@ VARIANTS = (
         one_kv_head={"kv_heads": 1},
         sm80=_SM80,
     ),
+    *_family(Workload("prefill-256", prefill(1, 256)), **_GATED),
     *_family("prefill-512", **_GATED),
+    *_family(Workload("prefill-768", prefill(1, 768)), **_GATED),
     *_family(Workload("prefill-1k", prefill(1, 1024)), **_GATED),
     *_family(
         "prefill-2k",
