@@ -57,7 +57,7 @@ ORTOPS_SHARED bool is_table_row(const Problem& p, int token) {
   bool inside = true;
   // A fixed count, so that a GPU overlaps the loads.
   for (int axis = 0; axis < kMostAxes; ++axis)
-    inside &= uint64_t(position_id(p, token, axis)) < uint64_t(p.rotary.rows);
+    inside &= p.rotary.has_row(position_id(p, token, axis));
   return inside;
 }
 
@@ -131,6 +131,8 @@ ORTOPS_SHARED Sequence sequence_at(const Problem& p, int b, bool checks_ids = tr
   return inside ? s : rejected(b, Fault::kPosition);
 }
 
+ORTOPS_SHARED int position_of(const Sequence& s, int query) { return s.origin + s.past + query; }
+
 ORTOPS_SHARED bool owns(const Sequence& s, int token) {
   return s.first_token <= token && token < s.first_token + s.queries;
 }
@@ -158,7 +160,7 @@ ORTOPS_SHARED Sequence owner_of(const Problem& p, int token, bool checks_ids = t
 
 // The row of the rotary tables for a sequence's query number `query`.
 ORTOPS_SHARED int rotary_row(const Problem& p, const Sequence& s, int query, int axis) {
-  if (!p.rotary.position_ids) return s.origin + s.past + query;
+  if (!p.rotary.position_ids) return position_of(s, query);
   return static_cast<int>(position_id(p, s.first_token + query, axis));
 }
 

@@ -23,7 +23,7 @@ ORTOPS_SHARED KeyRange visible_keys(const Problem& p, const Sequence& s, int fir
   int end = p.mask.right < kMaxPosition ? s.past + last + p.mask.right + 1 : s.total;
   if (p.mask.span_count > 0) {
     const int32_t* span = p.mask.spans + int64_t{s.index} * p.mask.span_count * 2;
-    const int position = s.origin + s.past + last;
+    const int position = position_of(s, last);
     ORTOPS_ROLLED
     for (int i = 0; i < p.mask.span_count; ++i, span += 2) {
       if (span[0] <= position && position < span[1]) end = greater(end, span[1] - s.origin);

@@ -79,6 +79,8 @@ struct Rotary {
   int sections[kMostAxes] = {};
   bool sections_interleaved = false;
 
+  ORTOPS_SHARED bool has_row(int64_t id) const { return uint64_t(id) < uint64_t(rows); }
+
   ORTOPS_SHARED int axis_of(int pair) const {
     if (axes == 1) return 0;
     if (!sections_interleaved) return (pair >= sections[0]) + (pair >= sections[0] + sections[1]);

@@ -60,14 +60,13 @@ void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on
   void* queries = nullptr;
   if (plan.prepare_query)
     queries = on.scratch<uint8_t>(bytes_of(p.format, query_width * p.lengths.tokens));
-  if (queries || plan.append == Append::kByElement) {
+  if (plan.prepares_by_element())
     launch_prepare_by_element(p, plan.append == Append::kByElement, queries, on);
-  }
-  const bool appends = plan.append == Append::kByVector;
-  if (plan.id_check == IdCheck::kInPrepare) {
-    launch_prepare(p, appends, prompts, on, bad_positions);
-  } else if (prompts.tiles || appends) {
-    launch_prepare(with_gathered_angles(p, prompts), appends, prompts, on);
+  if (plan.prepares_by_vector()) {
+    const bool checks_ids = plan.id_check == IdCheck::kInPrepare;
+    launch_prepare(checks_ids ? p : with_gathered_angles(p, prompts),
+                   plan.append == Append::kByVector, prompts, on,
+                   checks_ids ? bad_positions : nullptr);
   }
   if (prompts.staged_slots) launch_stage(p, prompts, on);
   if (queries) {

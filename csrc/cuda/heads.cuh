@@ -91,13 +91,13 @@ class HeadTransform {
   template <int kCount>
   ORTOPS_DEVICE void normalize(HeadPart (&heads)[kCount]) const {
     if (!norm_.weight) return;
+    const float share = __fdividef(1.f, p_.head_size);
 #pragma unroll
     for (HeadPart& x : heads) {
       float squares = 0.f;
 #pragma unroll
       for (int i = 0; i < kPartWidth; ++i) squares += at(x, i) * at(x, i);
-      const float inverse =
-          rsqrtf(__fdividef(lane_sum(squares, 1, lanes_), p_.head_size) + norm_.epsilon);
+      const float inverse = rsqrtf(lane_sum(squares, 1, lanes_) * share + norm_.epsilon);
       x = make_part([&](int i) { return at(x, i) * inverse * (at(weight_, i) + norm_.shift); });
     }
   }

@@ -69,6 +69,7 @@ struct Prompts {
   // With `position_ids`: rotary tables with a row for each token; see positions.cuh.
   void* cos = nullptr;
   void* sin = nullptr;
+  bool gathered_in_prepare = false;
 };
 
 // How a split kernel deals out keys; see split.cuh. Its grid is (team_size, teams).

@@ -8,7 +8,7 @@
 #include "cuda/products_sm90.cuh"
 #include "cuda/split.cuh"
 #include "cuda/tile_loader.cuh"
-#include "cuda/tile_rows.cuh"
+#include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
 namespace {

@@ -168,8 +168,7 @@ IdCheck choose_id_check(const Problem& p, const Plan& plan) {
   const bool has_prompts = plan.prompt != PromptKernel::kNone;
   const bool has_ids = p.rotary.cos && p.rotary.position_ids && p.lengths.batch > 0;
   if (!has_ids || (p.max_queries <= kShortStep && !has_prompts)) return IdCheck::kByEach;
-  const bool prepare_is_first = !plan.prepare_query && plan.append != Append::kByElement &&
-                                (has_prompts || plan.append == Append::kByVector);
+  const bool prepare_is_first = plan.prepares_by_vector() && !plan.prepares_by_element();
   const bool few = int64_t{p.lengths.tokens} * p.rotary.axes <= kFewIds;
   return prepare_is_first && few ? IdCheck::kInPrepare : IdCheck::kAhead;
 }

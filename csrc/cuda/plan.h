@@ -55,6 +55,12 @@ struct Plan {
   int prompt_threshold = kMaxPosition;  // a sequence with more queries is a prompt
   int heads_per_pass = 0;               // so many heads' keys stay in L2 while all their tiles run
   int staged_slots = 0;                 // room for prompts' dequantized keys
+
+  // The two launches that prepare a step, in their order.
+  bool prepares_by_element() const { return prepare_query || append == Append::kByElement; }
+  bool prepares_by_vector() const {
+    return prompt != PromptKernel::kNone || append == Append::kByVector;
+  }
 };
 
 Plan make_plan(const Problem& problem, const Device& device, bool force_sm80);

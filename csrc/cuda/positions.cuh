@@ -25,7 +25,7 @@ ORTOPS_DEVICE bool sees_bad_id(const Problem& p, int thread, int threads) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int at = lesser(first + i * threads, count - 1);
-      bad |= uint64_t(p.rotary.position_ids[at]) >= uint64_t(p.rotary.rows);
+      bad |= !p.rotary.has_row(p.rotary.position_ids[at]);
     }
   }
   return bad;

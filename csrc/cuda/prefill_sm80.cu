@@ -4,7 +4,8 @@
 #include "cuda/products_sm80.cuh"
 #include "cuda/prompts.cuh"
 #include "cuda/softmax.cuh"
-#include "cuda/tile_rows.cuh"
+#include "cuda/tile_output.cuh"
+#include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
 namespace {
@@ -127,8 +128,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
     rows[m].finish(p, tile, kv_head, first_row + m * 16, factors);
     deposit_rows<T>(output[m], factors, shared.queries, first_row + m * 16);
     RowWriter<T, kValueWidth> writer(p, tile, kv_head, first_row + m * 16);
-    writer.load_gate(0);
-    writer.load_gate(1);
+    writer.load_gate();
     writer.store(shared.queries);
   }
 }

@@ -9,7 +9,8 @@
 #include "cuda/prompts.cuh"
 #include "cuda/ring.cuh"
 #include "cuda/tile_loader.cuh"
-#include "cuda/tile_rows.cuh"
+#include "cuda/tile_output.cuh"
+#include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
 namespace {
@@ -25,6 +26,17 @@ struct Claim {
     return (tile.sequence.index == other.tile.sequence.index) &
            (tile.first_row == other.tile.first_row) & (kv_head == other.kv_head);
   }
+};
+
+// In a short step, the kernel just before this one gathers the angles.
+struct AnglesFromPrepare {
+  bool are_gathered_there;
+  Barrier& prepared;
+
+  ORTOPS_DEVICE bool are_ready() const {
+    return !are_gathered_there || __all_sync(kAllLanes, prepared.is_past(0));
+  }
+  ORTOPS_DEVICE void wait() const { prepared.wait(0); }
 };
 
 template <class T, int kWidth, int kValueWidth>
@@ -46,7 +58,6 @@ struct Prefill {
   // Wider heads lack the registers, and find new maxima while they wait for the product with V.
   static constexpr bool kTriesOldMaxima = kWidth <= 128;
   using Rows = Softmax<T, kKeys>;
-  using Writer = RowWriter<T, kValueWidth, /*kGateByTile=*/kHasPorters>;
 
   struct Tiles {
     Ring<Tile<kRows, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
@@ -92,7 +103,10 @@ struct Prefill {
   Tiles& tiles;
   Signals& signals;
 
-  ORTOPS_DEVICE auto& gate_tile() { return static_cast<GatedTiles&>(tiles).gate; }
+  template <int kCount>
+  ORTOPS_DEVICE TileWriter<T, kCount, kRows, kValueWidth> tile_writer(int first_row) {
+    return {p, static_cast<GatedTiles&>(tiles).gate, first_row};
+  }
 
   ORTOPS_DEVICE static int first_key_of(const RowTile& tile) {
     return tile.keys.begin / kKeys * kKeys;
@@ -213,37 +227,34 @@ struct Prefill {
     });
   }
 
-  // A porter has 32 rows. It brings this item's gate and the next one's Q, and then takes this
-  // one's output. The first Q and the last output are left to the math warps, which have nothing
-  // else to do then.
+  // A porter has 32 rows. It brings the next item's Q, squashes this one's gate, and then takes
+  // this one's output while the next gate comes in. The first Q and the last output are left to the
+  // math warps, which have nothing else to do then.
   ORTOPS_DEVICE void carry_rows(int first_row) {
+    const auto writer = tile_writer<32>(first_row);
+    const auto gate_of = [&](const Claim& claim) {
+      return RowPlaces(p, p.gate, claim.tile, claim.kv_head, first_row);
+    };
     signals.rows.filled(0).arrive();
     signals.staged.wait(0);
     for_each_claim([&](const Claim& claim, unsigned n) {
-      const auto each_half = [&](auto body) {
-#pragma unroll 1
-        for (int row = first_row; row < first_row + 32; row += 16)
-          body(Writer(p, claim.tile, claim.kv_head, row));
-      };
-      if (p.gate.data) each_half([&](Writer&& writer) { writer.copy_gate(gate_tile()); });
+      if (p.gate.data && n == 0) writer.copy_gate(gate_of(claim));
       const bool more = wait_for_claim(n + 1);
+      const Claim& next = signals.claims[n + 1];
       if (more) {
-        signals.started.wait(0);
-        const Claim& next = signals.claims[n + 1];
         stage_queries<T, 32, kLanes, 2>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
         ptx::fence_async_proxy();
         signals.rows.filled(n + 1).arrive();
       }
-      if (p.gate.data) {
-        ptx::wait_for_copies<0>();
-        Writer::squash_gate(gate_tile(), first_row, 32);
-      }
+      if (p.gate.data) writer.squash_gate();
       if (!more) return signals.rows.filled(n + 1).arrive();
+      RowPlaces next_gate;
+      if (p.gate.data) {
+        next_gate = gate_of(next);
+        next_gate.prefetch<kValueWidth / kSlabWidth>();
+      }
       signals.rows.wait_until_released(n);
-      each_half([&](Writer&& writer) {
-        if (p.gate.data) writer.take_gate(gate_tile());
-        writer.store(tiles.rows[n]);
-      });
+      writer.store(tiles.rows[n], claim.tile, claim.kv_head, &next_gate);
     });
   }
 
@@ -269,15 +280,13 @@ struct Prefill {
   // previous kernel has waited for all that Q needs, so the first is staged meanwhile, on a guess.
   // A wrong guess has still fetched the code, which takes longer than running it.
   ORTOPS_DEVICE bool stage_own_queries(unsigned n, int first_row) {
-    const auto has_angles = [&] {
-      return !p.angles_by_token || __all_sync(kAllLanes, signals.prepared.is_past(0));
-    };
+    const AnglesFromPrepare angles{prompts.gathered_in_prepare, signals.prepared};
     Claim claim = n == 0 ? guess_first_claim() : Claim{};
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
       if (claim.tile.rows > 0)
         stage_queries<T, 16, kLanes>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n], 0,
-                                     has_angles);
+                                     angles);
       if (!is_guess) return true;
       if (kHasPorters) signals.staged.arrive();
       if (!wait_for_claim(n)) return false;
@@ -384,17 +393,13 @@ struct Prefill {
         finish_output();
         deposit_rows<T>(output, factors, tiles.rows[n], first_row);
         if (wait_for_claim(n + 1)) return signals.rows.release(n);
-        Writer writer(p, tile, claim.kv_head, first_row);
-        if (p.gate.data) {
-          signals.rows.wait_until_full(n + 1);
-          writer.take_gate(gate_tile());
-        }
-        writer.store(tiles.rows[n]);
+        if (p.gate.data) signals.rows.wait_until_full(n + 1);
+        tile_writer<16>(first_row).store(tiles.rows[n], tile, claim.kv_head);
       } else {
-        Writer writer(p, tile, claim.kv_head, first_row);
-        writer.load_gate(0);  // the pending product's weights leave registers for no more
+        RowWriter<T, kValueWidth> writer(p, tile, claim.kv_head, first_row);
+        writer.load_gate(0, 2);  // the pending product's weights leave registers for no more
         finish_output();
-        writer.load_gate(1);
+        writer.load_gate(2);
         deposit_rows<T>(output, factors, tiles.rows[n], first_row);
         writer.store(tiles.rows[n]);
       }
@@ -432,7 +437,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     if (lane_index() == 0) signals.prepared.arrive();
   } else if (role < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
-    kernel.carry_rows((warp_index() - 4) * 32);
+    if constexpr (Kernel::kHasPorters) kernel.carry_rows((warp_index() - 4) * 32);
   } else {
     ptx::grow_registers<Kernel::kMathRegisters>();
     kernel.attend(warp_index() - Kernel::kFirstMathWarp);

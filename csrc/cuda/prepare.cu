@@ -136,6 +136,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
     const int64_t bytes = bytes_of(p.format, int64_t{p.lengths.tokens} * p.rotary.pairs);
     prompts.cos = on.scratch<uint8_t>(bytes);
     prompts.sin = on.scratch<uint8_t>(bytes);
+    prompts.gathered_in_prepare = plan.id_check == IdCheck::kInPrepare;
   }
   return prompts;
 }

@@ -144,6 +144,15 @@ PREFILL = {
         rotary=64,
         **BLOCK,
     ),
+    **one(  # a block's gates are of full and nearly empty tiles in turn
+        "paged",
+        "many-gates-g7",
+        prompts(*[19, 37, 55] * 12),
+        heads=(28, 4),
+        dim=128,
+        dtype="fp16",
+        gate=True,
+    ),
     **each(  # the first sequence is no guide to a block's first tile
         one("paged", f"first-{name}-d{d}", (first, (30, 200)), dim=d, rotary=64, **BLOCK)
         for name, first in (("empty", (9, 0)), ("decode", (200, 1)))

@@ -22,6 +22,7 @@ CASES = {
     "prompt-d64-ids": Case("paged", PROMPT, **GATHERED),
     "prompt-d256-ids": Case("paged", PROMPT, dim=256, **GATHERED),
     "prompt-many-ids": Case("dense", ((0, 2100),), **GATHERED),
+    "prompt-d128-many-ids": Case("dense", ((0, 2100),), dim=128, **GATHERED),
     "prompt-d256": Case("paged", PROMPT, dim=256),
     "prompt-int8": Case("dense", PROMPT, cache="int8"),
     "prompt-groups": Case("paged", PROMPT, cache="uint4"),
