@@ -168,8 +168,11 @@ VARIANTS = (
     ),
     *_family(Workload("prefill-256", prefill(1, 256)), **_GATED),
     *_family("prefill-512", **_GATED),
+    *_family(Workload("prefill-640", prefill(1, 640)), **_GATED),
     *_family(Workload("prefill-768", prefill(1, 768)), **_GATED),
     *_family(Workload("prefill-1k", prefill(1, 1024)), **_GATED),
+    *_family(Workload("prefill-1280", prefill(1, 1280)), **_GATED),
+    *_family(Workload("prefill-1536", prefill(1, 1536)), **_GATED),
     *_family(
         "prefill-2k",
         **_FEATURES,
