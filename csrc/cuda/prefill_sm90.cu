@@ -5,6 +5,9 @@
 // products. Their own instructions are what limits them, so where registers allow, they look for
 // new maxima only when the old ones fail, and a warpgroup of porters brings Q and takes the output.
 
+#include <algorithm>
+
+#include "cuda/lean.cuh"
 #include "cuda/products_sm90.cuh"
 #include "cuda/prompts.cuh"
 #include "cuda/ring.cuh"
@@ -39,8 +42,9 @@ struct AnglesFromPrepare {
   ORTOPS_DEVICE void wait() const { prepared.wait(0); }
 };
 
-template <class T, int kWidth, int kValueWidth>
+template <class T, int kWidth, int kValueWidth, bool kLean>
 struct Prefill {
+  static constexpr bool kIsLean = kLean;
   static constexpr int kRows = sm90_prompt_rows(kWidth);
   static constexpr int kKeys = kWidth <= 192 ? 128 : 80;
   static constexpr int kStages = kWidth <= 64 ? 4 : 2;
@@ -137,18 +141,24 @@ struct Prefill {
     for_each_claim([&](unsigned n) { return wait_for_claim(n); }, body);
   }
 
+  // The first blocks start while `prepare` still runs, so they get the places with two items.
+  ORTOPS_DEVICE unsigned place_in_list() const {
+    const unsigned paired = prompts.paired_blocks;
+    return blockIdx.x - paired + (blockIdx.x < paired ? gridDim.x : 0);
+  }
+
   // Short items claim their successors as they start, and so in no useful order. In a sorted list,
   // the second item is therefore fixed too: the longer the first, the shorter the second.
   ORTOPS_DEVICE unsigned claim_index(unsigned n) const {
     const unsigned fixed = prompts.is_sorted ? 2 : 1;
     if (n >= fixed) return fixed * gridDim.x + atomicAdd(&prompts.counters->claimed, 1);
-    return n == 0 ? blockIdx.x : 2 * gridDim.x - 1 - blockIdx.x;
+    return n == 0 ? place_in_list() : 2 * gridDim.x - 1 - place_in_list();
   }
 
   ORTOPS_DEVICE void claim_items() {
     // Beside the count, the other lanes read the likely first tile, which brings it to L1.
     const RowTile& likely =
-        prompts.tiles[lesser<int>(blockIdx.x / prompts.heads_per_pass, prompts.max_tiles - 1)];
+        prompts.tiles[lesser<int>(place_in_list() / prompts.heads_per_pass, prompts.max_tiles - 1)];
     const int* word = lane_index() == 0   ? &prompts.counters->tiles
                       : lane_index() == 1 ? &likely.sequence.index
                                           : &likely.keys.end;
@@ -271,7 +281,7 @@ struct Prefill {
     ptx::drop_stale_lines();
     const Sequence s = p.lengths.batch > 0 ? read_lengths(p, 0) : Sequence{};
     const int count = tile_count(p, s, kRows);
-    const Item item = item_at(prompts, blockIdx.x, count);
+    const Item item = item_at(prompts, place_in_list(), count);
     if (item.kv_head >= p.kv_heads) return {};
     return {nth_tile(p, s, kRows, count, item.tile), item.kv_head};
   }
@@ -310,8 +320,9 @@ struct Prefill {
       if (!kHasPorters || n == 0) {  // the math warps have staged this Q
         ptx::fence_async_proxy();
         ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);
+      } else {
+        signals.rows.wait_until_full(n);
       }
-      if (kHasPorters) signals.rows.wait_until_full(n);
 
       Rows rows;
       float output[kValueWidth / 8][4] = {};
@@ -411,7 +422,7 @@ struct Prefill {
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
-    prefill_sm90_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
+    prefill_sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ Prompts prompts,
                         const __grid_constant__ CacheMap keys,
                         const __grid_constant__ CacheMap values) {
   using Signals = typename Kernel::Signals;
@@ -425,9 +436,12 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   }
   __syncthreads();
 
+  const Job& p = as_known<Kernel::kIsLean>(job);
   Kernel kernel{p, prompts, shared_storage<typename Kernel::Tiles>(), signals};
+  // The tests agree, but the first puts the loaders' code first, which only a lean kernel gains by.
   // Each role finds its warp anew. One number for all would be spilled.
-  if (const int role = warp_index(); role < 4) {
+  if (Kernel::kIsLean ? __shfl_sync(kAllLanes, threadIdx.x >= kWarpgroup, 0) != 1
+                      : warp_index() < 4) {
     ptx::shrink_registers<Kernel::kLoaderRegisters>();
     const int warp = warp_index();
     ptx::begin_kernel();  // the others wait for a claim
@@ -435,7 +449,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     if (warp == 1) return kernel.load_values(values);
     if (warp == 2) return kernel.claim_items();
     if (lane_index() == 0) signals.prepared.arrive();
-  } else if (role < Kernel::kFirstMathWarp) {
+  } else if (Kernel::kHasPorters && warp_index() < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
     if constexpr (Kernel::kHasPorters) kernel.carry_rows((warp_index() - 4) * 32);
   } else {
@@ -444,18 +458,30 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   }
 }
 
+template <class Kernel>
+void launch_prefill(const Job& p, Prompts prompts, const Context& on) {
+  const int blocks =
+      lesser<int64_t>(int64_t{prompts.max_tiles} * p.kv_heads, on.device.multiprocessors);
+  if (prompts.is_sorted) {
+    const int64_t tiles = ceil_div(p.lengths.tokens * p.group_size, Kernel::kRows);
+    prompts.paired_blocks = std::clamp<int64_t>(tiles * p.kv_heads - blocks, 0, blocks);
+  }
+  launch(prefill_sm90_kernel<Kernel>, {dim3(blocks), Kernel::kWarps * 32, Kernel::shared_bytes(p)},
+         on, p, prompts, map_cache(p, prompts.key, prompts.staged_slots, Kernel::kKeys),
+         map_cache(p, prompts.value, prompts.staged_slots, Kernel::kKeys));
+}
+
 }  // namespace
 
 void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on) {
   with_type(p.format, [&](auto type) {
     with_widths(p, [&](auto width, auto value_width) {
-      using Kernel = Prefill<decltype(type), decltype(width)::value, decltype(value_width)::value>;
-      const int blocks =
-          lesser<int64_t>(int64_t{prompts.max_tiles} * p.kv_heads, on.device.multiprocessors);
-      launch(prefill_sm90_kernel<Kernel>,
-             {dim3(blocks), Kernel::kWarps * 32, Kernel::shared_bytes(p)}, on, p, prompts,
-             map_cache(p, prompts.key, prompts.staged_slots, Kernel::kKeys),
-             map_cache(p, prompts.value, prompts.staged_slots, Kernel::kKeys));
+      using T = decltype(type);
+      constexpr int kWidth = decltype(width)::value, kValueWidth = decltype(value_width)::value;
+      if constexpr (kWidth == kValueWidth) {
+        if (is_lean(p)) return launch_prefill<Prefill<T, kWidth, kWidth, true>>(p, prompts, on);
+      }
+      launch_prefill<Prefill<T, kWidth, kValueWidth, false>>(p, prompts, on);
     });
   });
 }

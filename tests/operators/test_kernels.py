@@ -117,6 +117,7 @@ CHUNKS = ((0, 130), (517, 201), (100, 0), (45, 259))
 CHUNK = ((301, 197),)
 MIXED = ((700, 1), (0, 300), (33, 1), (1200, 4), (150, 141), (0, 1), (9, 0), (400, 40))
 BLOCK = {"gate": True, "norm": "qk", "mrope": "interleaved"}
+LEAN = {"rotary": 64, "window": 300, "poison": True, **BLOCK}
 
 PREFILL = {
     **each(both(f"d{d}", PROMPT, dim=d, heads=(2, 1)) for d in (64, 128, 256)),
@@ -192,6 +193,26 @@ PREFILL = {
     **each(  # one prompt's items: fewer than two for each block of an H100, and more
         one("dense", f"sorted-{n}-d{d}", prompts(n), heads=(32, 8), dim=d, rotary=64, **BLOCK)
         for n, d in ((600, 72), (1100, 72), (560, 200))
+    ),
+    **one("dense", "sorted-softcap", prompts(600), heads=(32, 8), dim=72, softcap=3.0, gate=True),
+    **one("paged", "sorted-g7", prompts(700), heads=(28, 4), dim=72, rotary=64, **BLOCK),
+    **each(
+        one("paged", f"lean-{dtype}-d{d}", CHUNKS, heads=(g, 1), dim=d, dtype=dtype, **LEAN)
+        for dtype in ("fp16", "bf16")
+        for d, g in ((64, 4), (128, 12), (256, 8))
+    ),
+    **each(  # each alone rules the lean kernel out
+        one(layout, f"not-lean-{name}", PROMPT, **{"heads": (4, 1), "rotary": 32, name: value})
+        for layout, name, value in (
+            ("paged", "heads", (6, 1)),
+            ("paged", "interleaved", True),
+            ("paged", "rotary_offset", 32),
+            ("paged", "spans", True),
+            ("paged", "softcap", 1.0),
+            ("paged", "sink", "heads"),
+            ("dense", "sink", "smooth"),
+            ("paged", "lse", True),
+        )
     ),
     **one("paged", "ids-int8", CHUNKS, heads=(3, 3), cache="int8", rotary=64, position_ids=True),
     **one("paged", "ids-read-only", CHUNK, read_only=True, rotary=64, position_ids=True),
@@ -334,7 +355,8 @@ PREFILL_GRID = grid(
     PREFILL,
     "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
-    "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-checked-ahead",
+    "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-checked-ahead "
+    "paged-lean-fp16-d64 paged-lean-bf16-d256",
 )
 
 
