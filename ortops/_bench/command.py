@@ -52,8 +52,11 @@ def _measure(args: argparse.Namespace) -> Results:
                 row.failures[peer] = outcome
                 tqdm.write(f"{row.name}, {peer}: {outcome}", sys.stderr)
             else:
-                row.microseconds[peer] = round(outcome[0], 2)
-                row.errors[peer] = float(f"{outcome[1]:.2g}")
+                microseconds, error, *twin = outcome
+                row.microseconds[peer] = round(microseconds, 2)
+                row.errors[peer] = float(f"{error:.2g}")
+                if twin:
+                    row.twin_microseconds = round(twin[0], 2)
             if args.json:  # so that an interrupted run keeps what it has
                 results.save(args.json)
     return results

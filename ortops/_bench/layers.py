@@ -9,7 +9,14 @@ import torch
 from ortops._bench.backward import measure_backward
 from ortops._bench.check import check_results, erase_results
 from ortops._bench.problem import Problem
-from ortops._bench.timing import Run, environment, median_us, nodes_run, synchronize
+from ortops._bench.timing import (
+    Run,
+    environment,
+    median_us,
+    medians_in_turns,
+    nodes_run,
+    synchronize,
+)
 from ortops._bench.workloads import Workload
 
 # ORT picks a back end by itself, and not always its fastest.
@@ -51,8 +58,28 @@ def measure_layer(work: Workload, peer: str, device: str) -> tuple[float, float]
     problem = _problem(work, device)
     if work.backward:
         return measure_backward(problem, peer)
+    run, error = _checked_run(problem, peer)
+    return median_us(run, device) / len(problem.layers), error
+
+
+def measure_variant(work: Workload, twin: Workload, device: str) -> tuple[float, float, float]:
+    """`measure_layer` of ours, and then the twin's microseconds. The two are timed in turns."""
+    twin_run, twin_layers = _twin_run(twin, device)
+    problem = _problem(work, device)
+    run, error = _checked_run(problem, "ours")
+    own, other = medians_in_turns([run, twin_run], device)
+    return own / len(problem.layers), error, other / twin_layers
+
+
+@functools.lru_cache(maxsize=1)
+def _twin_run(twin: Workload, device: str) -> tuple[Run, int]:
+    problem = _problem(twin, device)
+    return _checked_run(problem, "ours")[0], len(problem.layers)
+
+
+def _checked_run(problem: Problem, peer: str) -> tuple[Run, float]:
     bare = peer.startswith("bare:")
-    settings = {"ORTOPS_FORCE_SM80": "1"} if work.force_sm80 else {}
+    settings = {"ORTOPS_FORCE_SM80": "1"} if problem.workload.force_sm80 else {}
     with environment(settings | _ORT_SETTINGS.get(peer, {})):
         if peer == "ours" or peer in _ORT_SETTINGS:
             run, output = _session(problem, "ortops" if peer == "ours" else "com.microsoft")
@@ -60,11 +87,10 @@ def measure_layer(work: Workload, peer: str, device: str) -> tuple[float, float]
             run, output = _torch_graph(problem, peer)
         if not bare:
             erase_results(problem)
-        synchronize(device)
+        synchronize(problem.device)
         run()
-        synchronize(device)
-        error = check_results(problem, output, bare)
-        return median_us(run, device) / len(problem.layers), error
+        synchronize(problem.device)
+        return run, check_results(problem, output, bare)
 
 
 def _session(problem: Problem, domain: str) -> tuple[Run, torch.Tensor]:

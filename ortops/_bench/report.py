@@ -45,7 +45,8 @@ def _cells(results: Results) -> list[list[str]]:
     for row in results.rows:
         time = ours[row.name]
         rate, share = results.rate(row, time) if time else ("", None)
-        ratio = _ratio(row.best(baseline), time) if baseline else _ratio(time, ours.get(row.twin))
+        twin = row.twin_microseconds or ours.get(row.twin)
+        ratio = _ratio(row.best(baseline), time) if baseline else _ratio(time, twin)
         times = [_time(results, row, column) for column in columns]
         lines.append([row.name, *times, ratio, rate, f"{share:.0%}" if share else ""])
     return lines

@@ -18,6 +18,7 @@ class Row:
     microseconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # relative, from the check
     failures: dict[str, str] = field(default_factory=dict)
+    twin_microseconds: float | None = None  # ours on the twin, timed in turns with this row
 
     def best(self, column: str) -> float | None:
         times = (time for peer, time in self.microseconds.items() if column_of(peer) == column)

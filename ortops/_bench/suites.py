@@ -12,7 +12,7 @@ import onnxruntime as ort
 import torch
 
 from ortops import __version__
-from ortops._bench.layers import layer_peers, measure_layer, variant_peers
+from ortops._bench.layers import layer_peers, measure_layer, measure_variant, variant_peers
 from ortops._bench.model import MODEL_PEERS, MODEL_STEPS, ModelStep, measure_step
 from ortops._bench.timing import ceilings, synchronize
 from ortops._bench.workloads import CPU_LAYERS, LAYERS, VARIANTS, Workload
@@ -88,6 +88,9 @@ def work(parent: Connection, todo: Sequence[Task | None], device: str, scratch: 
                 parent.send((ceilings(device), True))
             elif isinstance(subject := task[0], ModelStep):
                 parent.send((measure_step(subject, task[1], device, scratch), True))
+            elif subject.twin and task[1] == "ours" and not subject.backward:
+                twin = next(row for row in VARIANTS if row.name == subject.twin)
+                parent.send((measure_variant(subject, twin, device), True))
             else:
                 parent.send((measure_layer(subject, task[1], device), True))
         except Exception as error:

@@ -44,12 +44,27 @@ def median_us(run: Run, device: str) -> float:
     seconds: list[float] = []
     deadline = time.perf_counter() + _SECONDS[device]
     while len(seconds) < 3 or time.perf_counter() < deadline:
-        synchronize(device)
-        start = time.perf_counter()
-        run()
-        synchronize(device)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(_seconds(run, device))
     return statistics.median(seconds) * 1e6
+
+
+def medians_in_turns(runs: Sequence[Run], device: str) -> list[float]:
+    """`median_us` of each. A busy GPU's clock drifts by several percent, and turns share that."""
+    seconds: list[list[float]] = [[] for _ in runs]
+    deadline = time.perf_counter() + _SECONDS[device] * len(runs)
+    while len(seconds[0]) < 3 or time.perf_counter() < deadline:
+        for run, times in zip(runs, seconds):
+            run()  # the caches then hold what they would without turns
+            times += [_seconds(run, device) for _ in range(3)]
+    return [statistics.median(times) * 1e6 for times in seconds]
+
+
+def _seconds(run: Run, device: str) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start
 
 
 def ceilings(device: str) -> dict[str, float]:

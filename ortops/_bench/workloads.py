@@ -194,6 +194,7 @@ VARIANTS = (
     *_family(Workload("prefill-2k-window-256", prefill(1, 2048), window=256), **_GATED),
     *_family(Workload("qwen3.5-prefill-128", prefill(1, 128), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-512", prefill(1, 512), **_QWEN), **_GATED),
+    *_family(Workload("qwen3.5-prefill-1k", prefill(1, 1024), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-2k", prefill(1, 2048), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-4k", prefill(1, 4096), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-decode-8x4k", decode(8, 4096), **_QWEN), **_GATED),

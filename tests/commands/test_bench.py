@@ -10,9 +10,11 @@ from ortops import OrtopsError
 from ortops._bench import timing
 from ortops._bench.check import check_results, erase_results
 from ortops._bench.command import isolated
-from ortops._bench.layers import measure_layer
+from ortops._bench.layers import measure_layer, measure_variant
 from ortops._bench.model import MODEL_PEERS, Llama, ModelStep, measure_step
 from ortops._bench.problem import Problem
+from ortops._bench.report import table
+from ortops._bench.results import Results, Row
 from ortops._bench.workloads import LAYERS, VARIANTS, Workload, decode, prefill
 
 
@@ -46,6 +48,22 @@ def test_each_kind_of_workload_passes_its_check(work):
     microseconds, error = measure_layer(work, "ours", "cpu")
     assert microseconds > 0
     assert error < 0.02
+
+
+def test_a_variant_is_compared_with_its_twin_in_the_same_turns(monkeypatch):
+    twin = Workload("plain", decode(1, 40), heads=4, kv_heads=2)
+    variant = replace(twin, name="plain/norm", twin="plain", norm=True)
+    clock = iter(([12e-6] * 3 + [8e-6] * 3) * 2)
+    monkeypatch.setattr(timing, "_seconds", lambda run, device: next(clock))
+    own, error, beside = measure_variant(variant, twin, "cpu")
+    assert (own, beside) == pytest.approx((3, 2))  # four layers each
+    assert error < 0.02
+
+    rows = [
+        Row("plain", 1, 1, microseconds={"ours": 1.0}),
+        Row("plain/norm", 1, 1, "plain", {"ours": own}, twin_microseconds=beside),
+    ]
+    assert table(Results("variants", rows=rows)).splitlines()[2].split()[-1] == "1.50"
 
 
 def test_the_check_agrees_with_onnx_runtime_and_torch():
@@ -107,12 +125,12 @@ def test_a_crash_or_a_hang_costs_one_task(tmp_path, monkeypatch):
 
 def test_the_command_measures_saves_and_redraws(ortops, tmp_path):
     saved, chart = tmp_path / "results.json", tmp_path / "chart.svg"
-    status, table, _ = ortops("bench", "decode", "--device=cpu", "--json", saved)
+    status, shown, _ = ortops("bench", "decode", "--device=cpu", "--json", saved)
     assert status == 0
     (row,) = json.loads(saved.read_text())["rows"]
     times = row["microseconds"]
-    assert f"{times['ort:default'] / times['ours']:.2f}" in table.splitlines()[1].split()
-    assert ortops("bench", "--load", saved)[1] == table
+    assert f"{times['ort:default'] / times['ours']:.2f}" in shown.splitlines()[1].split()
+    assert ortops("bench", "--load", saved)[1] == shown
     markdown = ortops("bench", "--load", saved, "--markdown", "--chart", chart)[1]
     assert markdown.startswith("| Workload | ORT | ortops | ORT / ortops | Rate | Of ceiling |")
     assert "cpu-decode-4k" in chart.read_text()
