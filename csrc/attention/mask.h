@@ -44,19 +44,26 @@ struct Entry {
 };
 
 // `key` is a cache row below T.
-ORTOPS_SHARED Entry entry_of(const Problem& p, const Sequence& s, int key) {
+ORTOPS_SHARED Entry paged_entry_of(const Problem& p, const Sequence& s, int key) {
   const Paging& paging = p.paging;
-  if (p.lengths.layout != Layout::kPaged) return {0, s.first_slot + key};
-  const int page = static_cast<unsigned>(key) / paging.block_size;
+  const int page = paging.block_size.quotient(key);
   return {paging.block_table[int64_t{s.index} * paging.max_blocks + page],
           key - page * paging.block_size};
 }
 
+ORTOPS_SHARED Entry entry_of(const Problem& p, const Sequence& s, int key) {
+  if (p.lengths.layout != Layout::kPaged) return {0, s.first_slot + key};
+  return paged_entry_of(p, s, key);
+}
+
 // kNoSlot in an unmapped block.
-ORTOPS_SHARED int slot_of(const Problem& p, Entry entry) {
-  if (p.lengths.layout != Layout::kPaged) return entry.row;
+ORTOPS_SHARED int paged_slot_of(const Problem& p, Entry entry) {
   if (entry.block < 0 || entry.block >= p.paging.blocks) return kNoSlot;
   return entry.block * p.paging.block_size + entry.row;
+}
+
+ORTOPS_SHARED int slot_of(const Problem& p, Entry entry) {
+  return p.lengths.layout != Layout::kPaged ? entry.row : paged_slot_of(p, entry);
 }
 
 ORTOPS_SHARED int slot_of(const Problem& p, const Sequence& s, int key) {

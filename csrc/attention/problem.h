@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention/cache.h"
+#include "attention/divisor.h"
 
 namespace ortops {
 
@@ -54,7 +55,7 @@ struct Paging {
   int slots_per_sequence = 0;            // dense: Nkv * C
   const int32_t* block_table = nullptr;  // paged: (B, max_blocks)
   int max_blocks = 0;
-  int block_size = 0;
+  Divisor block_size;
   int blocks = 0;
   const int32_t* slot_mapping = nullptr;  // (M): redirects the write
 };

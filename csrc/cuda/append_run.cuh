@@ -11,7 +11,7 @@
 namespace ortops::cuda {
 
 constexpr int kSlotFinders = 32;
-constexpr int kMostAngleFinders = 128;
+constexpr int kMostAngleFinders = 256;
 
 struct Runs {
   bool appends;
@@ -19,7 +19,9 @@ struct Runs {
   int lanes_log2;   // for a head
   int heads;        // in a run
   int finders;
+  int turns = 1;  // the heads that a thread has a part of
 
+  int threads() const { return finders + (heads << lanes_log2) / turns; }
   ORTOPS_DEVICE unsigned lanes() const { return 1 << lanes_log2; }
   ORTOPS_DEVICE int first_token(unsigned run) const { return run * heads / token_heads; }
 };
@@ -97,21 +99,33 @@ ORTOPS_DEVICE void find_for_run(const Job& p, const Prompts& prompts, const Runs
   ptx::any_at_barrier(0, blockDim.x, false);
 }
 
-// The threads after the finders check the ids while they wait.
-template <class T, Format kFormat>
+// The threads after the finders check the ids while they wait. Loads return in order, so those of a
+// second turn come after the ids.
+template <class T, Format kFormat, int kTurns>
 ORTOPS_DEVICE void append_as_found(const Job& p, const Runs& runs, unsigned run,
                                    uint64_t* new_flags, const Findings& found) {
   const unsigned thread = threadIdx.x - runs.finders, threads = blockDim.x - runs.finders;
-  const Share own(p, runs, run, thread);
-  const int nth = own.token - runs.first_token(run), at = nth * runs.lanes() + own.part;
-  auto part = begin_append<T, kFormat>(p, runs, own);
+  const Share first(p, runs, run, thread), second(p, runs, run, thread + threads);
+  const bool has_second = kTurns == 2 && second.real;
+  if (has_second) prefetch_new_head(p, second.token, second.head, second.part);
+  auto part = begin_append<T, kFormat>(p, runs, first);
   const bool is_suspect = sees_bad_id(p, thread, threads);
+  NewPart<T, kFormat> next(p, second.token, second.head, second.part, runs.lanes(), has_second);
   part.normalize();
   const bool has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
-  const Findings::Target target = found.targets[nth];
-  part.rotate({{found.angles[0][at], found.angles[1][at]}});
   if (has_bad_id) flag_sequences(p, new_flags, thread, threads);
-  part.write(has_bad_id && new_flags[target.sequence] ? kNoSlot : target.slot);
+
+  const auto finish = [&](const Share& own, auto& normalized) {
+    const int nth = own.token - runs.first_token(run), at = nth * runs.lanes() + own.part;
+    const Findings::Target target = found.targets[nth];
+    normalized.rotate({{found.angles[0][at], found.angles[1][at]}});
+    normalized.write(has_bad_id && new_flags[target.sequence] ? kNoSlot : target.slot);
+  };
+  finish(first, part);
+  if constexpr (kTurns == 2) {
+    next.normalize();
+    finish(second, next);
+  }
 }
 
 }  // namespace ortops::cuda

@@ -6,7 +6,9 @@
 #pragma once
 
 #include "cuda/codes.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/plan.h"
+#include "cuda/warp.cuh"
 
 namespace ortops::cuda {
 
@@ -17,84 +19,101 @@ struct TileSlots {
   bool in_runs;      // of 16 consecutive slots
 };
 
-// The scales and offsets of a tile's groups. A cell has those of one group for two keys that share
-// a lane's operands: first as they are stored, and then as a pair of scales and a pair of middle
-// values, in T.
-template <class T, int kGroups, int kKeys, bool kTransposed>
+// The scales and offsets of a tile's groups. Lane j copies those of key j, and converts them into
+// cells. A cell has a group's scale and middle value, in T, for two keys that share a lane's
+// operands: in K key by key, and in V as a pair of scales and a pair of middle values.
+template <class T, Format kFormat, int kGroups, int kKeys, bool kTransposed>
 class GroupTile {
  public:
-  static constexpr int kGroupBytes = kKeys / 2 * 16 + 128 / kGroups;  // padded to spread the banks
-  static constexpr int kBytes = kGroups * kGroupBytes;
+  static constexpr int kStoredChunks = kGroups / 2;  // of a key, if they are float32
+  static constexpr int kStoredBytes = kStoredChunks * kKeys * 16;
+  static constexpr int kCellBytes = 8, kGroupBytes = kKeys / 2 * kCellBytes;
+  static constexpr int kBytes = kStoredBytes + kGroups * kGroupBytes;
 
-  ORTOPS_DEVICE GroupTile(const Cache& cache, int head, uint8_t* cells)
-      : cache_(cache), cells_(cells) {
-    const int group = lane_index() % kGroups;
-    inside_ = group < cache.groups;
-    source_ = static_cast<const uint8_t*>(cache.group_params) +
-              cache.group_index(0, head, inside_ ? group : 0) * cache.parameter_bytes();
-    reciprocal_ = cache.group_size >= cache.width ? 0 : 65535 / cache.group_size + 1;
-  }
+  ORTOPS_DEVICE GroupTile(const Cache& cache, int head, uint32_t address)
+      : cache_(cache),
+        bytes_(uniform(cache.group_index(0, 1, 0) * cache.parameter_bytes())),
+        stride_(ptx::keep(cache.heads * bytes_)),
+        source_(ptx::summed(static_cast<const uint8_t*>(cache.group_params) + head * bytes_)),
+        stored_(ptx::keep(address + lane_index() * 16)),
+        written_(ptx::keep(address + kStoredBytes + place_of_key(lane_index()))),
+        read_(ptx::keep(address + kStoredBytes +
+                        place_of_key(kTransposed ? lane_index() % 4 * 2 : lane_index() / 4))),
+        reciprocal_(cache.group_size >= cache.width ? 0 : 65535 / cache.group_size + 1) {}
 
-  ORTOPS_DEVICE void load(int own_slot) const {
-    const uint32_t stride = cache_.group_index(1, 0, 0) * cache_.parameter_bytes();
-#pragma unroll
-    for (int e = 0; e < 2 * kTurns; ++e) {
-      const int pair = e / 2 * kPairsAtOnce + lane_index() / kGroups;
-      const int key = kTransposed ? 2 * pair + e % 2 : pair / 8 * 16 + pair % 8 + e % 2 * 8;
-      const int slot = __shfl_sync(kAllLanes, own_slot, key);
-      const uint32_t target = ptx::shared_address(own_cell(e / 2)) + e % 2 * 8;
-      const uint8_t* source = source_ + uint64_t{stride} * uint32_t(max(slot, 0));
-      if (cache_.parameter_bytes() == 2) ptx::copy_async<4>(target, source, inside_ && slot >= 0);
-      if (cache_.parameter_bytes() == 4) ptx::copy_async<8>(target, source, inside_ && slot >= 0);
-    }
+  ORTOPS_DEVICE void load(int slot) const {
+    if (lane_index() >= kKeys) return;
+    const uint8_t* source = source_ + uint64_t{stride_} * uint32_t(max(slot, 0));
+    if (bytes_ == 16) return ptx::stream_async(stored_, source, slot >= 0);
+    const auto copy = [&](auto size) {
+#pragma unroll 1
+      for (unsigned byte = 0; byte < bytes_; byte += size.value) {
+        ptx::copy_async<size.value>(stored_ + byte / 16 * kKeys * 16 + byte % 16, source + byte,
+                                    slot >= 0);
+      }
+    };
+    bytes_ % 16 == 0 ? copy(Int<16>{}) : bytes_ % 8 == 0 ? copy(Int<8>{}) : copy(Int<4>{});
   }
 
   // After this lane's copies have landed, and before the warp synchronizes.
-  ORTOPS_DEVICE void settle(float middle_code) const {
+  ORTOPS_DEVICE void settle() const {
+    if (lane_index() >= kKeys) return;
+    const auto convert = [&](auto parameter_bytes) {
+      constexpr int kWords = parameter_bytes.value / 2;  // of a group
+      float words[kStoredChunks][4];
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const float4 cell = *reinterpret_cast<const float4*>(own_cell(turn));
-      const float2 a = widen_group(cache_.parameter_bytes(), {cell.x, cell.y});
-      const float2 b = widen_group(cache_.parameter_bytes(), {cell.z, cell.w});
-      *reinterpret_cast<float2*>(own_cell(turn)) = {
-          __uint_as_float(pack<T>(a.x, b.x)),
-          __uint_as_float(pack<T>(a.y + middle_code * a.x, b.y + middle_code * b.x))};
-    }
+      for (int c = 0; c * 4 < kGroups * kWords; ++c)
+        ptx::load_shared(words[c], stored_ + c * kKeys * 16);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const float* first = &words[group * kWords / 4][group * kWords % 4];
+        const float2 map = widen_group(2 * kWords, {first[0], first[kWords - 1]});
+        const uint32_t both =
+            pack<T>(map.x * kCodeUnit<T, kFormat>, map.y + kMiddleCode<kFormat> * map.x);
+        const uint32_t target = written_ + group * kGroupBytes;
+        if constexpr (kTransposed) {
+          ptx::store_shared<16>(target, both);
+          ptx::store_shared<16>(target + 4, both >> 16);
+        } else {
+          ptx::store_shared<32>(target, both);
+        }
+      }
+    };
+    cache_.parameter_bytes() == 2 ? convert(Int<2>{}) : convert(Int<4>{});
   }
 
-  // For codes of `channel`, in the eight keys from `first_key` on.
-  ORTOPS_DEVICE uint32_t dequantize(uint32_t codes, int first_key, int channel) const {
-    const int pair =
-        kTransposed ? first_key / 2 + lane_index() % 4 : first_key / 16 * 8 + lane_index() / 4;
-    const int group = channel * reciprocal_ >> 16;
-    const float2 cell = *reinterpret_cast<const float2*>(cells_ + group * kGroupBytes + pair * 16);
-    const auto pick = [&](float bits) {
-      const auto both = bit_cast<Pair<T>>(bits);
-      const T one = first_key % 16 ? both.y : both.x;
-      return kTransposed ? both : Pair<T>(one, one);
-    };
-    return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<T>>(codes), pick(cell.x), pick(cell.y)));
+  // Of `channel`, for the eight keys from `first_key` on; in K, for sixteen. Padding takes the last
+  // group, since nothing was copied for any further one.
+  ORTOPS_DEVICE uint2 cell(int first_key, int channel) const {
+    const int group = lesser(channel, cache_.width - 1) * reciprocal_ >> 16;
+    return ptx::load_shared(read_ + group * kGroupBytes + place_of_key(first_key));
+  }
+
+  // A matrix of K has one key in each lane, which is the cell's first or second.
+  ORTOPS_DEVICE static uint32_t dequantize(uint32_t codes, uint2 cell, bool is_second) {
+    if constexpr (kTransposed) return pair_fma<T>(codes, cell.x, cell.y);
+    const auto [scale, middle] = bit_cast<Pair<T>>(is_second ? cell.y : cell.x);
+    return bit_cast<uint32_t>(
+        __hfma2(bit_cast<Pair<T>>(codes), Pair<T>(scale, scale), Pair<T>(middle, middle)));
   }
 
  private:
-  static constexpr int kPairsAtOnce = 32 / kGroups;
-  static constexpr int kTurns = kKeys / 2 / kPairsAtOnce;
-
-  ORTOPS_DEVICE uint8_t* own_cell(int turn) const {
-    return cells_ + lane_index() % kGroups * kGroupBytes +
-           (turn * kPairsAtOnce + lane_index() / kGroups) * 16;
+  // Of its scale, among the cells of a group.
+  ORTOPS_DEVICE static uint32_t place_of_key(unsigned key) {
+    return kTransposed ? key / 2 * kCellBytes + key % 2 * 2
+                       : (key / 16 * 8 + key % 8) * kCellBytes + key / 8 % 2 * 4;
   }
 
   const Cache& cache_;
-  uint8_t* cells_;
+  uint32_t bytes_, stride_;  // of a key's parameters, and from one slot's to the next
   const uint8_t* source_;
+  uint32_t stored_, written_, read_;  // this lane's first addresses
   int reciprocal_;
-  bool inside_;
 };
 
 struct NoGroups {
   static constexpr int kBytes = 0;
-  ORTOPS_DEVICE NoGroups(const Cache&, int, uint8_t*) {}
+  ORTOPS_DEVICE NoGroups(const Cache&, int, uint32_t) {}
 };
 
 // K has its keys along an operand's rows; V, transposed, along its columns.
@@ -104,18 +123,18 @@ class CacheTile {
   static constexpr int kFields = 16 / bits_of(kFormat);
   static constexpr int kChunks = kWidth / 8 / kFields;  // of 16 bytes, in a row
   static constexpr bool kGrouped = is_unsigned(kFormat);
-  using Groups =
-      std::conditional_t<kGrouped, GroupTile<T, kWidth / kSmallestFastGroup, kKeys, kTransposed>,
-                         NoGroups>;
+  static constexpr float kUnit = kGrouped ? 1.f : kCodeUnit<T, kFormat>;  // of what `read` gives
+  using Groups = std::conditional_t<
+      kGrouped, GroupTile<T, kFormat, kWidth / kSmallestFastGroup, kKeys, kTransposed>, NoGroups>;
   static constexpr int kCodeBytes = kKeys * kChunks * 16;
   static constexpr int kBytes = kCodeBytes + Groups::kBytes;
   static_assert(kBytes % 128 == 0, "the swizzle works on addresses");
 
   ORTOPS_DEVICE CacheTile(const Cache& cache, int head, uint8_t* tile)
-      : cache_(cache), groups_(cache, head, tile + kCodeBytes) {
+      : cache_(cache), groups_(cache, head, ptx::shared_address(tile) + kCodeBytes) {
     const int lane = lane_index(), m = lane / 8, byte = lane % kChunks * 16;
-    inside_ = byte * kFields < cache.width * 2;
-    source_ = cache.row(0, head) + (inside_ ? byte : 0);
+    inside_ = ptx::keep(byte * kFields < cache.width * 2);
+    source_ = ptx::summed(cache.row(0, head) + (inside_ ? byte : 0));
     written_ = ptx::keep(ptx::shared_address(tile) + offset(lane / kChunks, lane % kChunks));
     read_ = ptx::keep(ptx::shared_address(tile) + offset(key_of(m) + lane % 8, chunk_of(m)));
   }
@@ -154,7 +173,7 @@ class CacheTile {
   // For the earlier of the warp's two loads in flight.
   ORTOPS_DEVICE void wait() const {
     ptx::wait_for_copies<1>();
-    if constexpr (kGrouped) groups_.settle(kMiddleCode<kFormat>);
+    if constexpr (kGrouped) groups_.settle();
     __syncwarp();
   }
 
@@ -163,13 +182,17 @@ class CacheTile {
     const int element = kTransposed ? lane_index() / 4 : lane_index() % 4 * 2;
     uint32_t words[4];
     ptx::load_matrices<kTransposed>(words, moved(read_, first_key, c));
+    uint2 cell;
 #pragma unroll
-    for (int e = 0; e < 4 * kFields; ++e) {
-      const int m = e / kFields, field = e % kFields;
-      uint32_t& operand = operands[field][m] = widen<T, kFormat>(words[m], field);
+    for (int m = 0; m < 4; ++m) {
       if constexpr (kGrouped) {
-        operand = groups_.dequantize(operand, first_key + key_of(m),
-                                     ((c + chunk_of(m)) * 8 + element) * kFields);
+        const int channel = ((c + chunk_of(m)) * 8 + element) * kFields;
+        if (kTransposed || m % 2 == 0) cell = groups_.cell(first_key + key_of(m), channel);
+      }
+#pragma unroll
+      for (int field = 0; field < kFields; ++field) {
+        uint32_t& operand = operands[field][m] = widen<T, kFormat>(words[m], field);
+        if constexpr (kGrouped) operand = Groups::dequantize(operand, cell, m % 2);
       }
     }
   }

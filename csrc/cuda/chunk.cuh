@@ -55,6 +55,13 @@ ORTOPS_DEVICE uint32_t pair_times(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hmul2_rn(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b)));
 }
 
+// a * b + c, with one rounding.
+template <class T>
+ORTOPS_DEVICE uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
+  using P = Pair<T>;
+  return bit_cast<uint32_t>(__hfma2(bit_cast<P>(a), bit_cast<P>(b), bit_cast<P>(c)));
+}
+
 template <class T>
 ORTOPS_DEVICE float channel_of(const Chunk& chunk, int i) {
   const float2 pair = unpack<T>(chunk.pairs[i / 2]);

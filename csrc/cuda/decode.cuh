@@ -35,7 +35,7 @@ class Decode {
       : p_(p),
         piece_(piece),
         sequence_(piece.tile.sequence),
-        range_(piece.tile.keys),
+        range_{uniform(piece.tile.keys.begin), uniform(piece.tile.keys.end)},
         queries_(reinterpret_cast<uint16_t*>(shared)),
         tiles_(shared + kQueryBytes),
         keys_(p.key, piece.kv_head, own_tiles()),
@@ -85,6 +85,8 @@ class Decode {
   static constexpr int kRowBlocks = kRows / 8;
   static constexpr int kKeyBlocks = kKeys / 16;
   static constexpr bool kFixedScales = KeyTile::kFields > 1 && !KeyTile::kGrouped;
+  // Only PagedAttention has groups, and it has no key mask and no bias.
+  static constexpr bool kIsPaged = KeyTile::kGrouped;
   using Scores = float[kRowBlocks][kKeyBlocks][4];
 
   // Loads return in order, so a lookup that was needed at once would wait for the tiles before it.
@@ -96,11 +98,14 @@ class Decode {
   ORTOPS_DEVICE Lookup look_up(int first_key) const {
     const int key = first_key + lane_index() % kKeys;
     if (!range_.contains(key)) return {};
+    if (kIsPaged) return {paged_entry_of(p_, sequence_, key), 1};
     return {entry_of(p_, sequence_, key), mask_byte(p_, sequence_, key)};
   }
 
   ORTOPS_DEVICE TileSlots slots_of(const Lookup& found) const {
-    const int slot = found.shown ? slot_of(p_, found.entry) : kNoSlot;
+    const int slot = !found.shown ? kNoSlot
+                     : kIsPaged   ? paged_slot_of(p_, found.entry)
+                                  : slot_of(p_, found.entry);
     const uint32_t visible = __ballot_sync(kAllLanes, slot != kNoSlot);
     return {slot, visible, visible == kAllLanes && p_.paging.block_size % 16 == 0};
   }
@@ -149,7 +154,7 @@ class Decode {
         if (real) store_chunk(queries_ + row * kQueryStride + transform.channel(c), chunk);
       }
     }
-    if (turn == 0 && lane_index() == 0) key_scale() = largest;
+    if (turn == 0 && lane_index() == 0) key_scale() = largest * KeyTile::kUnit;
   }
 
   // Lane 4g+t holds row g of Q, but rows 2t and 2t+1 of the scores and the output.
@@ -247,7 +252,7 @@ class Decode {
     if (p_.softcap > 0.f) {
       each([&](float& score, int, int) { score = ptx::tanh(score) * (p_.softcap * kLog2E); });
     }
-    if (p_.bias.data) {
+    if (!kIsPaged && p_.bias.data) {
       const T* rows[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -269,13 +274,13 @@ class Decode {
     });
   }
 
-  // The online softmax. A row's maximum soon stops growing, and then no lane needs another's.
+  // The online softmax. A row's maximum soon needs no raising, and then no lane needs another's.
   ORTOPS_DEVICE void weigh(const float (&scores)[kKeyBlocks][4], uint32_t (&weights)[kKeyBlocks][2],
                            int n) {
     float top[2] = {max_[n][0], max_[n][1]};
 #pragma unroll
     for (int e = 0; e < kKeyBlocks * 4; ++e) top[e % 2] = fmaxf(top[e % 2], scores[e / 4][e % 4]);
-    if (__any_sync(kAllLanes, top[0] > max_[n][0] || top[1] > max_[n][1])) {
+    if (__any_sync(kAllLanes, (top[0] > max_[n][0] + kLag) | (top[1] > max_[n][1] + kLag))) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         top[i] = lane_max(top[i], 4);
@@ -287,8 +292,8 @@ class Decode {
     }
 #pragma unroll
     for (int e = 0; e < kKeyBlocks * 4; e += 2) {
-      const uint32_t pair = pack<T>(ptx::exp2(scores[e / 4][e % 4] - pivot(top[0])),
-                                    ptx::exp2(scores[e / 4][e % 4 + 1] - pivot(top[1])));
+      const uint32_t pair = pack<T>(ptx::exp2(scores[e / 4][e % 4] - pivot(max_[n][0])),
+                                    ptx::exp2(scores[e / 4][e % 4 + 1] - pivot(max_[n][1])));
       // Summed as rounded, so that the error of a dominant weight cancels in the quotient.
       sum_[n][0] += unpack<T>(pair).x;
       sum_[n][1] += unpack<T>(pair).y;
@@ -310,8 +315,8 @@ class Decode {
   }
 
   ORTOPS_DEVICE void write_state() {
-    const float common =
-        kFixedScales && p_.value.scaling == Scaling::kPerTensor ? p_.value.fixed_scale(0, 0) : 1.f;
+    const bool per_tensor = kFixedScales && p_.value.scaling == Scaling::kPerTensor;
+    const float common = ValueTile::kUnit * (per_tensor ? p_.value.fixed_scale(0, 0) : 1.f);
 #pragma unroll
     for (int e = 0; e < kRowBlocks * 2; ++e) {
       const int n = e / 2, i = e % 2;

@@ -19,11 +19,10 @@ struct Context {
 
 // The problem, with what the kernels would otherwise divide for.
 struct Job : Problem {
-  explicit Job(const Problem& problem)
-      : Problem(problem), group_size(group()), group_reciprocal(~uint64_t{0} / group_size + 1) {}
+  explicit Job(const Problem& problem) : Problem(problem), group_size(group()), by_group(group()) {}
 
-  int group_size;                // G
-  uint64_t group_reciprocal;     // 2^64 / G, rounded up
+  int group_size;  // G
+  Divisor by_group;
   bool angles_by_token = false;  // the rotary tables are those of `Prompts`
 };
 

@@ -56,8 +56,8 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cach
   using Rows = Softmax<T, kKeys>;
   const RowTile& tile = piece.tile;
   const int warp = warp_index(), group = warp / 4, twin = threadIdx.x % ptx::kWarpgroup;
-  const int begin = __shfl_sync(kAllLanes, tile.keys.begin & -kKeys, 0);
-  const int end = __shfl_sync(kAllLanes, tile.keys.end, 0);
+  const int begin = uniform(tile.keys.begin & -kKeys);
+  const int end = uniform(tile.keys.end);
 
   const auto look_up = [&](int key) {
     return TileLoad<kKeys>(p, cache, tile.sequence, tile.keys, key);
@@ -181,10 +181,8 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   }
 
   unsigned use = 0;
-  for (walk.start_early(p, split); __any_sync(kAllLanes, walk.has_piece());
-       walk.advance(p, split)) {
+  for (walk.start_early(p, split); walk.has_piece(); walk.advance(p, split))
     attend<T>(p, split, cache, walk.piece(), shared_storage<Tiles>(), signals, use);
-  }
 }
 
 }  // namespace

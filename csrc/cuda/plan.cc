@@ -96,6 +96,13 @@ int heads_that_fit_l2(const Problem& p, const Device& device) {
   return heads;
 }
 
+// Tiles for one warpgroup keep more multiprocessors busy, as long as none gets a second.
+void shorten_tiles(const Problem& p, const Device& device, Plan& plan) {
+  Plan shorter = plan;
+  shorter.prompt_rows = kShortTileRows;
+  if (int64_t{shorter.most_tiles(p)} * p.kv_heads <= device.multiprocessors) plan = shorter;
+}
+
 void plan_prompts(const Problem& p, const Device& device, bool hopper, Plan& plan) {
   if (!fits_tensor_cores(p) || widest(p) > 256 || p.key.width % 8) return;
   const bool staged = !is_plain(p);
@@ -127,6 +134,7 @@ void plan_prompts(const Problem& p, const Device& device, bool hopper, Plan& pla
     plan.split = SplitKernel::kNone;
     plan.prompt_threshold = 0;
   }
+  if (sm90 && !p.batch_invariant) shorten_tiles(p, device, plan);
 }
 
 int choose_split_rows(const Problem& p, const Plan& plan) {

@@ -56,6 +56,13 @@ struct Plan {
   int heads_per_pass = 0;               // so many heads' keys stay in L2 while all their tiles run
   int staged_slots = 0;                 // room for prompts' dequantized keys
 
+  // Each prompt may end in a tile with a single row.
+  int most_tiles(const Problem& p) const {
+    const int64_t tokens = p.lengths.tokens;
+    const int64_t prompts = lesser<int64_t>(p.lengths.batch, tokens / (prompt_threshold + 1));
+    return greater<int64_t>((tokens * p.group() + prompts * (prompt_rows - 1)) / prompt_rows, 1);
+  }
+
   // The two launches that prepare a step, in their order.
   bool prepares_by_element() const { return prepare_query || append == Append::kByElement; }
   bool prepares_by_vector() const {
@@ -76,6 +83,7 @@ constexpr int kLatentValueWidth = 512;
 constexpr int kLatentRows = 64;
 constexpr int kPrefetchedKeys = 256;  // by a multiprocessor, while the previous kernel ends
 constexpr int kGenericRows = 8;
+constexpr int kShortTileRows = 64;  // on Hopper, where each multiprocessor has at most one
 constexpr int kGradTile = 64;
 constexpr int kSmallestFastGroup = 32;
 

@@ -4,6 +4,8 @@
 // and they take turns at the tensor cores: one finds a tile's exponentials during another's two
 // products. Their own instructions are what limits them, so where registers allow, they look for
 // new maxima only when the old ones fail, and a warpgroup of porters brings Q and takes the output.
+//
+// With short tiles a block has one item of 64 rows, and its second warpgroup assists the first.
 
 #include <algorithm>
 
@@ -37,30 +39,35 @@ struct Claim {
   }
 };
 
-template <class T, int kWidth, int kValueWidth, unsigned kKnown>
+template <class T, int kWidth, int kValueWidth, unsigned kKnown, bool kIsShort>
 struct Prefill {
   static constexpr unsigned kFacts = kKnown;
-  static constexpr int kRows = sm90_prompt_rows(kWidth);
+  static constexpr int kRows = kIsShort ? kShortTileRows : sm90_prompt_rows(kWidth);
   static constexpr int kKeys = kWidth <= 192 ? 128 : 80;
   static constexpr int kStages = kWidth <= 64 ? 4 : 2;
-  static constexpr bool kHasPorters = kWidth == 128;
-  static constexpr int kGroups = kRows / 64;
+  static constexpr bool kHasPorters = kWidth == 128 && !kIsShort;
+  static constexpr int kGroups = kIsShort ? 2 : kRows / 64;
+  static constexpr int kStagedRows = kRows / kGroups / 4;  // of Q, by a math warp
   static constexpr int kFirstMathWarp = kHasPorters ? 8 : 4;
   static constexpr int kWarps = kFirstMathWarp + kGroups * 4;
-  static constexpr int kLoaderRegisters = kGroups == 3 ? 32 : kHasPorters ? 40 : 24;
+  static constexpr int kLoaderRegisters = kGroups == 3    ? 32
+                                          : kHasPorters   ? 40
+                                          : kWidth <= 128 ? 120
+                                                          : 24;
   static constexpr int kPorterRegisters = 88;
-  static constexpr int kMathRegisters = kGroups == 3 ? 160 : kHasPorters ? 192 : 240;
+  static constexpr int kMathRegisters = kGroups == 3 ? 160 : kWidth <= 128 ? 192 : 240;
   static constexpr int kTurnBarrier = 1, kGroupBarrier = kTurnBarrier + kGroups;
   static constexpr int kSignalsBarrier = kGroupBarrier + kGroups;
   static constexpr int kLanes = width_bucket(kWidth) / kPartWidth;
   // An item is claimed when the one before has this many tiles left to load, in time for its Q.
   static constexpr int kLeadTiles = kHasPorters ? 6 : 1;
-  // Wider heads lack the registers, and find new maxima while they wait for the product with V.
-  static constexpr bool kTriesOldMaxima = kWidth <= 128;
+  // The others find new maxima while they wait for the product with V. Wider heads lack the
+  // registers, and a short tile has no other warpgroup to fill that wait.
+  static constexpr bool kTriesOldMaxima = kWidth <= 128 && !kIsShort;
   using Rows = Softmax<T, kKeys>;
 
   struct Tiles {
-    Ring<Tile<kRows, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
+    Ring<Tile<kGroups * 64, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
     Ring<Tile<kKeys, kWidth>, kStages> keys;
     Ring<Tile<kKeys, kValueWidth>, kStages> values;
   };
@@ -86,8 +93,8 @@ struct Prefill {
     Barrier started;   // the first K is in; until then other loads would only delay it
 
     ORTOPS_DEVICE void init() {
-      keys.init(1, kGroups * 4);
-      values.init(1, kGroups * 4);
+      keys.init(1, kRows / 16);
+      values.init(1, kRows / 16);
       claimed.init(1, kWarps - 2);
       rows.init(kWarpgroup, kGroups * 4);
       nearly_loaded.init(1);
@@ -118,7 +125,7 @@ struct Prefill {
   // False after the last item.
   ORTOPS_DEVICE bool wait_for_claim(unsigned n) {
     signals.claimed.wait_until_full(n);
-    return __shfl_sync(kAllLanes, signals.claims[n].kv_head, 0) < p.kv_heads;
+    return uniform(signals.claims[n].kv_head) < p.kv_heads;
   }
 
   // Calls body(claim, its number) for each item of this block, until wait(number) is false.
@@ -156,7 +163,7 @@ struct Prefill {
     const int* word = lane_index() == 0   ? &prompts.counters->tiles
                       : lane_index() == 1 ? &likely.sequence.index
                                           : &likely.keys.end;
-    const int count = __shfl_sync(kAllLanes, *word, 0);
+    const int count = uniform(*word);
     for (unsigned n = 0;; ++n) {
       Claim& claim = signals.claims[n];
       signals.claimed.wait_until_free(n);
@@ -167,7 +174,8 @@ struct Prefill {
       }
       __syncwarp();
       const bool more = claim.kv_head < p.kv_heads;
-      if (!kHasPorters && n > 0) {  // what is read next: this Q, and the ending item's gate
+      // What the math warps read next: this Q, and the ending item's gate.
+      if (!kIsShort && !kHasPorters && n > 0) {
         if (more) prefetch_heads(p.query, claim);
         if (p.gate.data) prefetch_heads(p.gate, signals.claims[n - 1]);
       }
@@ -240,16 +248,19 @@ struct Prefill {
       if (!p.gate.data) return;
       const RowPlaces gates(p, p.gate, claim.tile, claim.kv_head, first_row);
       copy_rows<32>(gates, p.value_size, first_row, gate_tile());
-      signals.gate_landed.arrive_after_copies();
     };
     signals.rows.filled(0).arrive();
     signals.staged.wait(0);
     for_each_claim([&](const Claim& claim, unsigned n) {
       if (n == 0 && p.gate.data) signals.started.wait(0);
       if (n == 0) bring_gate(claim);
-      if (!wait_for_claim(n + 1)) return;
+      const bool more = wait_for_claim(n + 1);
       const Claim& next = signals.claims[n + 1];
-      copy_queries<32>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
+      more ? copy_queries<32>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1])
+           : ptx::commit_copies();
+      ptx::wait_for_copies<1>();  // for the gate, whose copies are older than those of Q
+      if (p.gate.data) signals.gate_landed.arrive();
+      if (!more) return;
       finish_queries<T, 32, kLanes, 2>(p, next.tile, first_row, tiles.rows[n + 1]);
       ptx::fence_async_proxy();
       signals.rows.filled(n + 1).arrive();
@@ -260,10 +271,11 @@ struct Prefill {
   }
 
   ORTOPS_DEVICE static void take_turn(int group) {
-    ptx::sync_barrier(kTurnBarrier + group, 2 * kWarpgroup);
+    if (!kIsShort) ptx::sync_barrier(kTurnBarrier + group, 2 * kWarpgroup);
   }
 
   ORTOPS_DEVICE static void pass_turn(int group) {
+    if (kIsShort) return;
     ptx::arrive_at_barrier(kTurnBarrier + (group + 1 == kGroups ? 0 : group + 1), 2 * kWarpgroup);
   }
 
@@ -286,7 +298,7 @@ struct Prefill {
   ORTOPS_DEVICE Claim copy_guessed_queries(int warp) {
     const Claim guess = guess_first_claim();
     if (guess.tile.rows > 0)
-      copy_queries<16>(p, guess.tile, guess.kv_head, warp * 16, tiles.rows[0]);
+      copy_queries<kStagedRows>(p, guess.tile, guess.kv_head, warp * kStagedRows, tiles.rows[0]);
     return guess;
   }
 
@@ -300,14 +312,33 @@ struct Prefill {
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
       if (claim.tile.rows > 0)
-        finish_queries<T, 16, kLanes>(p, claim.tile, first_row, tiles.rows[n], 0, wait_for_angles);
+        finish_queries<T, kStagedRows, kLanes>(p, claim.tile, first_row, tiles.rows[n], 0,
+                                               wait_for_angles);
       if (!is_guess) return true;
       if (kHasPorters) signals.staged.arrive();
       if (!wait_for_claim(n)) return false;
       if (claim.tile.rows > 0 && claim.has_rows_of(signals.claims[n])) return true;
       claim = signals.claims[n];
-      copy_queries<16>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
+      copy_queries<kStagedRows>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
     }
+  }
+
+  ORTOPS_DEVICE static void meet_assistant() { ptx::sync_barrier(kTurnBarrier, 2 * kWarpgroup); }
+
+  // The assistant has staged half of Q. It finds the gate's sigmoids, in the rows that Q leaves
+  // free, and takes the output.
+  ORTOPS_DEVICE void assist(int first_row) {
+    const auto& [tile, kv_head] = signals.claims[0];
+    auto& rows = tiles.rows[0];
+    if (p.gate.data) {
+      const RowPlaces gates(p, p.gate, tile, kv_head, first_row);
+      copy_rows<16>(gates, p.value_size, kRows + first_row, rows);
+      squash_rows<T>(rows, kRows + first_row);
+    }
+    meet_assistant();
+    store_rows<16>(p, tile, kv_head, first_row, rows, [&](auto& share, int row, int i) {
+      if (p.gate.data) share.template multiply<T>(share.read(rows, kRows + row, i));
+    });
   }
 
   ORTOPS_DEVICE void attend(int warp, Claim guess) {
@@ -315,21 +346,27 @@ struct Prefill {
     const float factor = Rows::factor_of(p);
     unsigned use = 0;
 
+    if constexpr (kIsShort) {
+      if (!stage_own_queries(0, warp * kStagedRows, guess)) return;
+      ptx::fence_async_proxy();
+      meet_assistant();
+      if (group == 1) return assist(first_row - kRows);
+    }
     if (kHasPorters) stage_own_queries(0, first_row, guess);
     if (group == kGroups - 1) pass_turn(group);
     const auto next_claim = [&](unsigned n) {
-      if (kHasPorters) return wait_for_claim(n);
+      if (kIsShort || kHasPorters) return wait_for_claim(n);
       const bool more = stage_own_queries(n, first_row, guess);
       guess = {};
       return more;
     };
     for_each_claim(next_claim, [&](const Claim& claim, unsigned n) {
       const RowTile& tile = claim.tile;
-      if (!kHasPorters || n == 0) {  // the math warps have staged this Q
+      if (kHasPorters && n > 0) {
+        signals.rows.wait_until_full(n);
+      } else if (!kIsShort) {  // the warpgroup has staged this Q
         ptx::fence_async_proxy();
         ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);
-      } else {
-        signals.rows.wait_until_full(n);
       }
 
       Rows rows;
@@ -338,8 +375,8 @@ struct Prefill {
       typename Rows::Weights weights;
       KeyBits<kKeys> visible;
       float rescale[2];
-      int key = __shfl_sync(kAllLanes, first_key_of(tile), 0);
-      const int end = __shfl_sync(kAllLanes, end_of(tile), 0);
+      int key = uniform(first_key_of(tile));
+      const int end = uniform(end_of(tile));
       const auto start_scores = [&] {
         signals.keys.wait_until_full(use);
         take_turn(group);
@@ -408,7 +445,11 @@ struct Prefill {
       float factors[2];
       rows.finish(p, tile, claim.kv_head, first_row, factors);
       ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);  // all are done with Q
-      if constexpr (kHasPorters) {
+      if constexpr (kIsShort) {
+        finish_output();
+        deposit_rows<T>(output, factors, tiles.rows[n], first_row);
+        meet_assistant();
+      } else if constexpr (kHasPorters) {
         if (p.gate.data) {
           signals.gate_landed.wait(n);
           const GateFragment<T, kValueWidth> gate(gate_tile(), first_row);
@@ -460,8 +501,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   Kernel kernel{p, prompts, shared_storage<typename Kernel::Tiles>(), signals};
   // The tests agree, but the first puts the loaders' code first, which only a lean kernel gains by.
   // Each role finds its warp anew. One number for all would be spilled.
-  if (Kernel::kFacts ? __shfl_sync(kAllLanes, threadIdx.x >= kWarpgroup, 0) != 1
-                     : warp_index() < 4) {
+  if (Kernel::kFacts ? uniform(threadIdx.x >= kWarpgroup) != 1 : warp_index() < 4) {
     ptx::shrink_registers<Kernel::kLoaderRegisters>();
     const int warp = warp_index();
     ptx::begin_kernel();  // the others wait for a claim
@@ -481,7 +521,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
 }
 
 template <class Kernel>
-void launch_prefill(const Job& p, Prompts prompts, const Context& on) {
+void launch_kernel(const Job& p, Prompts prompts, const Context& on) {
   const int blocks =
       lesser<int64_t>(int64_t{prompts.max_tiles} * p.kv_heads, on.device.multiprocessors);
   if (prompts.is_sorted) {
@@ -493,6 +533,13 @@ void launch_prefill(const Job& p, Prompts prompts, const Context& on) {
          map_cache(p, prompts.value, prompts.staged_slots, Kernel::kKeys));
 }
 
+template <class T, int kWidth, int kValueWidth, unsigned kFacts>
+void launch_prefill(const Job& p, const Prompts& prompts, const Context& on) {
+  if (prompts.tile_rows == kShortTileRows)
+    return launch_kernel<Prefill<T, kWidth, kValueWidth, kFacts, true>>(p, prompts, on);
+  launch_kernel<Prefill<T, kWidth, kValueWidth, kFacts, false>>(p, prompts, on);
+}
+
 }  // namespace
 
 void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on) {
@@ -502,11 +549,10 @@ void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on
       constexpr int kWidth = decltype(width)::value, kValueWidth = decltype(value_width)::value;
       if constexpr (kWidth == kValueWidth) {
         if (hold_for<kLeanDense>(p))
-          return launch_prefill<Prefill<T, kWidth, kWidth, kLeanDense>>(p, prompts, on);
-        if (hold_for<kLean>(p))
-          return launch_prefill<Prefill<T, kWidth, kWidth, kLean>>(p, prompts, on);
+          return launch_prefill<T, kWidth, kWidth, kLeanDense>(p, prompts, on);
+        if (hold_for<kLean>(p)) return launch_prefill<T, kWidth, kWidth, kLean>(p, prompts, on);
       }
-      launch_prefill<Prefill<T, kWidth, kValueWidth, 0>>(p, prompts, on);
+      launch_prefill<T, kWidth, kValueWidth, 0>(p, prompts, on);
     });
   });
 }

@@ -14,8 +14,11 @@ namespace {
 
 constexpr int kThreadsAlone = 128;
 constexpr int kMostThreads = 1024;
-constexpr int kMostBesideFinders = kMostThreads - kSlotFinders - kMostAngleFinders;
-constexpr int kUsualOtherBlocks = 4;  // that list and clear
+constexpr int kMostThreadsWithTwoTurns = 896;
+constexpr int kMostBesideRuns = 4;  // blocks that list and clear, where runs have finders
+
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 struct Preparation {
   Runs runs;
@@ -52,7 +55,7 @@ ORTOPS_DEVICE void list_or_clear(const Job& p, const Prompts& prompts, int block
 }
 
 // The first block lists, the next ones clear, and the rest append.
-template <class T, Format kFormat, bool kHasFinders, int kRegisters, unsigned kFacts = 0>
+template <class T, Format kFormat, bool kHasFinders, int kRegisters, int kTurns, unsigned kFacts>
 __global__ void __maxnreg__(kRegisters)
     prepare_kernel(const __grid_constant__ Job job, const __grid_constant__ Prompts prompts,
                    const Preparation todo) {
@@ -71,26 +74,31 @@ __global__ void __maxnreg__(kRegisters)
   } else if (warp_index() * 32 < todo.runs.finders) {
     find_for_run<T>(p, prompts, todo.runs, run, shared.found);
   } else {
-    append_as_found<T, kFormat>(p, todo.runs, run, new_flags, shared.found);
+    append_as_found<T, kFormat, kTurns>(p, todo.runs, run, new_flags, shared.found);
   }
 }
 
-template <class T, bool kHasFinders, int kRegisters>
+template <class T, bool kHasFinders, int kRegisters, int kTurns = 1>
 auto kernel_for(const Job& p, Format cache) {
   constexpr unsigned kDense = kCommonPositions | kDenseCache;
   constexpr unsigned kPaged = kCommonPositions | kPagedCache;
-  constexpr Format kFloat8 = Format::kFloat8E4M3, kPlain = kFormatOf<T>;
-  if (cache == Format::kInt8) return prepare_kernel<T, Format::kInt8, kHasFinders, kRegisters>;
-  if (cache == Format::kInt4) return prepare_kernel<T, Format::kInt4, kHasFinders, kRegisters>;
-  if (cache == kFloat8) return prepare_kernel<T, kFloat8, kHasFinders, kRegisters>;
-  if (is_unsigned(cache)) return prepare_kernel<T, Format::kUInt8, kHasFinders, kRegisters>;
-  if (hold_for<kDense>(p)) return prepare_kernel<T, kPlain, kHasFinders, kRegisters, kDense>;
-  if (hold_for<kPaged>(p)) return prepare_kernel<T, kPlain, kHasFinders, kRegisters, kPaged>;
-  return prepare_kernel<T, kPlain, kHasFinders, kRegisters>;
+  const auto any = [](auto format) {
+    return prepare_kernel<T, format.value, kHasFinders, kRegisters, kTurns, 0>;
+  };
+  const auto lean = [](auto facts) {
+    return prepare_kernel<T, kFormatOf<T>, kHasFinders, kRegisters, kTurns, facts.value>;
+  };
+  if (cache == Format::kInt8) return any(Constant<Format::kInt8>{});
+  if (cache == Format::kInt4) return any(Constant<Format::kInt4>{});
+  if (cache == Format::kFloat8E4M3) return any(Constant<Format::kFloat8E4M3>{});
+  if (is_unsigned(cache)) return any(Constant<Format::kUInt8>{});
+  if (hold_for<kDense>(p)) return lean(Constant<kDense>{});
+  if (hold_for<kPaged>(p)) return lean(Constant<kPaged>{});
+  return any(Constant<kFormatOf<T>>{});
 }
 
 // With finders, each multiprocessor gets one run, since each run reads all the ids. If that would
-// be too large for a block, runs are small enough to share one.
+// be too large for a block even in two turns, runs are small enough to share one.
 Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
   Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0};
   while (kPartWidth << runs.lanes_log2 < greater(p.head_size, p.value_size)) ++runs.lanes_log2;
@@ -104,12 +112,18 @@ Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& devic
   };
   const int most_tokens = lesser(kSlotFinders, kMostAngleFinders / lanes);
   const int warp_heads = ceil_div(32, lanes);
-  const int most_runs = greater(device.multiprocessors - kUsualOtherBlocks, 1);
+  const int most_runs = greater(device.multiprocessors - kMostBesideRuns, 1);
   const int share = round_up(ceil_div(p.lengths.tokens * runs.token_heads, most_runs), warp_heads);
-  runs.heads =
-      share * lanes <= kMostBesideFinders ? greater(share, runs.heads) : kMostThreads / 2 / lanes;
-  while (tokens_in(runs.heads) > most_tokens) runs.heads -= warp_heads;
-  runs.finders = kSlotFinders + round_up(tokens_in(runs.heads) * lanes, 32);
+  const auto resize = [&](int heads, int turns) {
+    runs.heads = heads;
+    runs.turns = turns;
+    runs.finders = kSlotFinders + round_up(tokens_in(heads) * lanes, 32);
+    const int most_threads = turns == 1 ? kMostThreads : kMostThreadsWithTwoTurns;
+    return tokens_in(heads) <= most_tokens && runs.threads() <= most_threads;
+  };
+  if (resize(greater(share, runs.heads), 1) || resize(round_up(share, 2 * warp_heads), 2))
+    return runs;
+  for (int heads = kMostThreads / 2 / lanes; !resize(heads, 1);) heads -= warp_heads;
   return runs;
 }
 
@@ -131,8 +145,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
   if (plan.prompt == PromptKernel::kNone) return prompts;
   prompts.routing.threshold = plan.prompt_threshold;
   prompts.tile_rows = plan.prompt_rows;
-  const int most_prompts = lesser(p.lengths.batch, p.lengths.tokens / (plan.prompt_threshold + 1));
-  prompts.max_tiles = p.lengths.tokens * p.group_size / plan.prompt_rows + greater(most_prompts, 1);
+  prompts.max_tiles = plan.most_tiles(p);
   prompts.tiles = on.scratch<RowTile>(prompts.max_tiles);
   prompts.counters = on.scratch<Prompts::Counters>(1);
   prompts.heads_per_pass = plan.heads_per_pass;
@@ -157,8 +170,9 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on,
                     uint64_t* new_flags) {
   const Runs runs = plan_runs(p, append, new_flags, on.device);
-  const int threads = runs.finders + (runs.heads << runs.lanes_log2);
-  const int others = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, threads) : 0);
+  const int threads = runs.threads();
+  const int wanted = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, threads) : 0);
+  const int others = runs.finders ? lesser(wanted, kMostBesideRuns) : wanted;
   const int blocks = others + ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
   // Large blocks would queue for one multiprocessor's stores while others idle. Asking for half of
   // its shared memory keeps them apart.
@@ -168,9 +182,10 @@ void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Con
   with_type(p.format, [&](auto type) {
     using T = decltype(type);
     // The registers let a multiprocessor hold seven small blocks, one large, or two middling ones.
-    const auto kernel = !runs.finders ? kernel_for<T, false, 72>(p, cache)
-                        : spreads     ? kernel_for<T, true, 64>(p, cache)
-                                      : kernel_for<T, true, 48>(p, cache);
+    const auto kernel = !runs.finders     ? kernel_for<T, false, 72>(p, cache)
+                        : runs.turns == 2 ? kernel_for<T, true, 72, 2>(p, cache)
+                        : spreads         ? kernel_for<T, true, 64>(p, cache)
+                                          : kernel_for<T, true, 48>(p, cache);
     launch(kernel, {dim3(blocks), threads, bytes}, on, p, prompts,
            Preparation{runs, others, new_flags});
   });

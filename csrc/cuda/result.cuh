@@ -10,6 +10,10 @@ namespace ortops::cuda {
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
+// A maximum only has to keep the weights in range, so it may lag by this much. Sums then seldom
+// need rescaling.
+constexpr float kLag = 8.f;
+
 // What to subtract before exponentiating: -inf minus -inf would be NaN.
 ORTOPS_DEVICE float pivot(float max) { return max == -INFINITY ? 0.f : max; }
 
@@ -21,7 +25,7 @@ struct RowPlace {
 };
 
 ORTOPS_DEVICE RowPlace place_of(const Job& p, int kv_head, int row) {
-  const int query = p.group_size == 1 ? row : __umul64hi(row, p.group_reciprocal);
+  const int query = p.by_group.quotient(row);
   return {query, row + (kv_head - query) * p.group_size};
 }
 

@@ -84,17 +84,13 @@ class Softmax {
       const auto from = [&](int key) {
         return __funnelshift_lc(0, ~0u, max(key - first_key - 32 * w, 0));
       };
-      const uint32_t shown = __shfl_sync(kAllLanes, visible.words[w], 0);
+      const uint32_t shown = uniform(visible.words[w]);
       bits[i][w] = (shown & from(seen_[i].begin) & ~from(seen_[i].end)) >> lane_index() % 4 * 2;
     }
     each(scores, [&](float& score, int i, int key) {
       if (!(bits[i][key / 32] >> key % 32 & 1)) score = -INFINITY;
     });
   }
-
-  // A maximum only has to keep the weights in range, so it may lag by this much. Sums then seldom
-  // need rescaling.
-  static constexpr float kLag = 8.f;
 
   // Raises the maxima to these scores' if one lags too far, and says so. `rescale` then has the
   // factors that bring earlier sums along.

@@ -91,7 +91,8 @@ class SplitWalk {
     __syncthreads();
   }
 
-  ORTOPS_DEVICE bool has_piece() { return state().has_piece; }
+  // The vote does for a condition what `uniform` does for a number.
+  ORTOPS_DEVICE bool has_piece() { return __any_sync(kAllLanes, state().has_piece); }
   ORTOPS_DEVICE const Piece& piece() { return state().piece; }
   ORTOPS_DEVICE const Line& line() { return state().line; }
 

@@ -40,7 +40,8 @@ class WordReader {
     const auto& [cache, head, channel] = column;
     codes_ = {cache.row(0, head) + bytes_of(kFormat, channel), uint32_t(cache.slot_stride)};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) scales_[i] = cache.fixed_scale(head, channel + i);
+    for (int i = 0; i < 8; ++i)
+      scales_[i] = cache.fixed_scale(head, channel + i) * kCodeUnit<T, kFormat>;
     if (cache.scaling != Scaling::kPerGroup) return;
     parameter_bytes_ = cache.parameter_bytes();
     groups_ = {static_cast<uint8_t*>(cache.group_params) +

@@ -45,6 +45,19 @@ class GateFragment {
   float halves_[kWidth / 8][4];
 };
 
+// Waits for the warp's copies, and replaces the 16 rows from `first_row` on with their sigmoids.
+template <class T, int kRows, int kWidth>
+ORTOPS_DEVICE void squash_rows(Tile<kRows, kWidth>& gate, int first_row) {
+  ptx::wait_for_copies<0>();
+  __syncwarp();
+  Chunk* own = reinterpret_cast<Chunk*>(gate.bytes + first_row * kSlabRowBytes) + lane_index();
+#pragma unroll 1
+  for (int slab = 0; slab < gate.kSlabs; ++slab, own += gate.kSlabBytes / sizeof(Chunk)) {
+#pragma unroll 2
+    for (int i = 0; i < 4; ++i) store_chunk(own + i * 32, sigmoids_of<T>(own[i * 32]));
+  }
+}
+
 // `deposit_rows` in fewer instructions, but more registers.
 template <class T, int kRows, int kWidth>
 ORTOPS_DEVICE void deposit_matrices(const float (&output)[kWidth / 8][4],

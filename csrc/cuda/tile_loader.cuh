@@ -28,7 +28,7 @@ inline CacheMap map_cache(const Problem& p, const Cache& cache, int staged_slots
   }();
   CacheMap result{};
   result.paged = !staged_slots && p.lengths.layout == Layout::kPaged;
-  result.box_rows = result.paged ? std::gcd(p.paging.block_size, tile_keys) : tile_keys;
+  result.box_rows = result.paged ? std::gcd<int>(p.paging.block_size, tile_keys) : tile_keys;
   // A dense cache's heads overlap its slots, and the last head must end with the buffer.
   const int64_t overlap = (p.kv_heads - 1) * cache.head_stride / cache.slot_stride;
   const cuuint64_t slots = staged_slots ? staged_slots : p.paging.slots - overlap;

@@ -30,15 +30,14 @@ ORTOPS_DEVICE float scaled_sigmoid(float half, float scale = 1.f) {
   return ptx::tanh(half) * (0.5f * scale) + 0.5f * scale;
 }
 
-// Multiplies `share` by the sigmoids of `gate`.
-template <class T, int kWidth>
-ORTOPS_DEVICE void apply_gate(RowShare<kWidth>& share, const RowShare<kWidth>& gate) {
+template <class T>
+ORTOPS_DEVICE Chunk sigmoids_of(Chunk gate) {
 #pragma unroll
-  for (int e = 0; e < share.kSlabs * 4; ++e) {
-    const float2 halves = halves_of<T>(gate.chunks[e / 4].pairs[e % 4]);
-    uint32_t& pair = share.chunks[e / 4].pairs[e % 4];
-    pair = pair_times<T>(pair, pack<T>(scaled_sigmoid(halves.x), scaled_sigmoid(halves.y)));
+  for (uint32_t& pair : gate.pairs) {
+    const float2 halves = halves_of<T>(pair);
+    pair = pack<T>(scaled_sigmoid(halves.x), scaled_sigmoid(halves.y));
   }
+  return gate;
 }
 
 ORTOPS_DEVICE Tokens output_of(const Job& p) {
@@ -84,7 +83,12 @@ class RowWriter {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       Chunk* target = outputs[Share::row(i)];
-      if (p_.gate.data) apply_gate<T>(shares[i], gate_[i]);
+      if (p_.gate.data) {
+        Share sigmoids;
+        Share::each_slab(
+            [&](int slab) { sigmoids.chunks[slab] = sigmoids_of<T>(gate_[i].chunks[slab]); });
+        shares[i].template multiply<T>(sigmoids);
+      }
       shares[i].write(target, p_.value_size, Share::row(i) < rows);
     }
     __syncwarp();
@@ -101,20 +105,22 @@ class RowWriter {
 };
 
 // Writes kCount finished rows, from `first_row` on. The loop is rolled as in `copy_rows`.
-template <int kCount, int kRows, int kWidth>
+// `change` gets each share, and the row and number that it was read by.
+template <int kCount, int kRows, int kWidth, class Change = Nothing>
 ORTOPS_DEVICE void store_rows(const Job& p, const RowTile& tile, int kv_head, int first_row,
-                              const Tile<kRows, kWidth>& source) {
+                              const Tile<kRows, kWidth>& source, Change change = {}) {
   using Share = RowShare<kWidth>;
   const RowPlaces outputs(p, output_of(p), tile, kv_head, first_row);
   const int rows = tile.rows - first_row;
   __syncwarp();
 #pragma unroll 1
   for (int done = 0; done < kCount; done += 8) {
-    const Share shares[] = {Share::read(source, first_row + done, 0),
-                            Share::read(source, first_row + done, 1)};
+    Share shares[] = {Share::read(source, first_row + done, 0),
+                      Share::read(source, first_row + done, 1)};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = done + Share::row(i);
+      change(shares[i], first_row + done, i);
       shares[i].write(outputs[row], p.value_size, row < rows);
     }
   }

@@ -13,15 +13,11 @@ ORTOPS_DEVICE void copy_queries(const Job& p, const RowTile& tile, int kv_head, 
                     target);
 }
 
-struct NoWait {
-  ORTOPS_DEVICE void operator()() const {}
-};
-
 // Waits for the warp's copies, and normalizes and rotates its rows in place. kLanes lanes take the
 // parts from `first_part` on, and have registers for the angles of kMostTokens tokens.
 // The latent kernel has no gathered angles.
 template <class T, int kCount, int kLanes, int kMostTokens = 4, bool kLatent = false, int kRows,
-          int kWidth, class Wait = NoWait>
+          int kWidth, class Wait = Nothing>
 ORTOPS_DEVICE void finish_queries(const Job& p, const RowTile& tile, int first_row,
                                   Tile<kRows, kWidth>& rows, int first_part = 0,
                                   Wait wait_for_angles = {}) {

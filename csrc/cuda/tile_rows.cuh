@@ -6,6 +6,12 @@
 
 namespace ortops::cuda {
 
+// What a hook does by default.
+struct Nothing {
+  template <class... Arguments>
+  ORTOPS_DEVICE void operator()(const Arguments&...) const {}
+};
+
 // Where the 32 rows from `first_row` on lie in an array of 16-bit heads. Each lane finds one, and
 // the others ask it. Rows past the tile's end repeat its last one.
 class RowPlaces {
@@ -54,6 +60,15 @@ struct RowShare {
       share.chunks[slab] = *reinterpret_cast<const Chunk*>(tile.bytes + offset);
     });
     return share;
+  }
+
+  template <class T>
+  ORTOPS_DEVICE void multiply(const RowShare& factors) {
+#pragma unroll
+    for (int e = 0; e < kSlabs * 4; ++e) {
+      uint32_t& pair = chunks[e / 4].pairs[e % 4];
+      pair = pair_times<T>(pair, factors.chunks[e / 4].pairs[e % 4]);
+    }
   }
 
   // Added to the pointer and not to the index, the slab is a constant of the instruction.

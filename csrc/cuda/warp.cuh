@@ -7,8 +7,11 @@ namespace ortops::cuda {
 
 ORTOPS_DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the value is the same in all lanes.
-ORTOPS_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// Tells the compiler that the value is the same in all lanes. A loop that it bounds then needs no
+// code for a warp that has come apart.
+ORTOPS_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+ORTOPS_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Over the lanes that differ only in the bits from `first` up to, but not including, `end`.
 ORTOPS_DEVICE float lane_sum(float x, int first = 1, int end = 32) {

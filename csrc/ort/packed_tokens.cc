@@ -27,7 +27,7 @@ void lower_paging(Problem& p, const Tensor& key_cache, const Tensor& block_table
           "; expected a block size of at least 1");
   block_table.expect(kInt32, {p.lengths.batch, kAny}, "(batch, blocks per sequence)");
   paging.blocks = key_cache.extent(0);
-  paging.block_size = key_cache.extent(1);
+  paging.block_size = Divisor(key_cache.extent(1));
   paging.slots = narrow_count(int64_t{paging.blocks} * paging.block_size, INT_MAX,
                               "cache slots (blocks * block size)");
   paging.block_table = block_table.as<int32_t>();

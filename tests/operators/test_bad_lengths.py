@@ -28,6 +28,14 @@ CASES = {
     "paged-gated-prompts": Case(
         "paged", LONG, heads=(3, 3), dim=128, rotary=128, mrope="sections", gate=True, norm="qk"
     ),
+    "paged-two-turns": Case(
+        "paged",
+        ((3, 900), (0, 1000), *SHORT[2:]),
+        heads=(4, 4),
+        dim=136,
+        rotary=16,
+        mrope="sections",
+    ),
     "paged-staged": Case("paged", LONG, rotary=64, position_ids=True, cache="int8", exact=True),
     "paged-generic": Case("paged", SHORT, "fp32", dim=12, rotary=12),
     "paged-latent": Case("paged", SHORT, rotary=64, **LATENT),

@@ -107,6 +107,8 @@ DECODE = {
             (256, 64, PAIR, {"dtype": "fp16", "heads": (16, 2)}),
             (96, 64, PAIR, {}),
             (128, 48, PAIR, {}),
+            (96, 32, PAIR, {"params": "fp32", "poison": True}),
+            (256, 32, PAIR, {"params": "fp32", "heads": (4, 1)}),
         )
     ),
     **one("paged", "uint8-uint4", PAIR, cache="uint8", group=64, v_group=("uint4", 32), dim=128),
@@ -178,9 +180,20 @@ PREFILL = {
         )
         for heads, lengths in ((8, prompts(300)), (7, CHUNKS), (72, ((5, 70),)))
     ),
-    **each(  # on an H100: the longest runs, and those that share a multiprocessor
+    **each(  # on an H100: the longest runs of one turn, and runs of two
         one("dense", f"ids-runs-{n}", prompts(*[n] * 17), heads=(8, 8), dim=72, rotary=32, **BLOCK)
         for n in (101, 110)
+    ),
+    **each(  # two turns that straddle tokens, of wide heads, and that quantize
+        one("paged", f"ids-turns-{name}", prompts(*[n] * 19), rotary=32, **BLOCK, **rest)
+        for name, n, rest in (
+            ("7", 107, {"heads": (7, 7), "dim": 72}),
+            ("d136", 100, {"heads": (4, 4), "dim": 136, "dtype": "fp16"}),
+            ("int8", 100, {"heads": (8, 8), "dim": 96, "cache": "int8"}),
+        )
+    ),
+    **one(  # runs that share a multiprocessor
+        "paged", "ids-runs-shared", prompts(*[70] * 40), heads=(5, 5), dim=136, **IDS
     ),
     **both("ids-checked-ahead", ((3, 2100), (70, 1)), heads=(2, 2), dim=16, rotary=16, **BLOCK),
     **one(
@@ -369,7 +382,7 @@ PREFILL_GRID = grid(
     PREFILL,
     "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
-    "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-checked-ahead "
+    "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-turns-7 paged-ids-checked-ahead "
     "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128",
 )
 
@@ -377,6 +390,12 @@ PREFILL_GRID = grid(
 @PREFILL_GRID
 def test_prefill(case, device):
     check(case, device)
+
+
+@grid(PREFILL, "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-holes-nan")
+def test_prefill_whole_tiles(case, gpu):
+    """On Hopper, cases this small get short tiles unless they are batch-invariant."""
+    check(case.but(batch_invariant=True), gpu)
 
 
 @PREFILL_GRID

@@ -76,12 +76,14 @@ ORTOPS_DEVICE uint64_t evict_first_policy() {
 }
 
 // `copy_async` for 16 bytes that are read once, and should not push anything else out of L2.
+// L2 fetches their whole line, which speeds up paged rows that are shorter than that.
 // `target` must come from `keep`: given one with a uniform part, ptxas 13.0 emits an illegal
 // instruction.
 ORTOPS_DEVICE void stream_async(uint32_t target, const void* source, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
-               "l"(source), "r"(valid ? 16 : 0), "l"(evict_first_policy())
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
+      "l"(source), "r"(valid ? 16 : 0), "l"(evict_first_policy())
+      : "memory");
 }
 
 ORTOPS_DEVICE void prefetch_line(const void* address) {
@@ -107,6 +109,29 @@ ORTOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "
 template <int kPending>
 ORTOPS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// By address, since a cast from one to a pointer can keep nvcc 13.0 from ever finishing.
+ORTOPS_DEVICE uint2 load_shared(uint32_t address) {
+  uint2 words;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+ORTOPS_DEVICE void load_shared(float (&words)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(words[0]), "=f"(words[1]), "=f"(words[2]), "=f"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+// The low kBits of `word`.
+template <int kBits>
+ORTOPS_DEVICE void store_shared(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.b%2 [%0], %1;" ::"r"(address), "r"(word), "n"(kBits) : "memory");
 }
 
 // Four 8x8 matrices of 16-bit elements; lanes 8m..8m+7 give the row addresses of matrix m.
