@@ -59,8 +59,11 @@ void launch(void (*kernel)(Parameters...), Geometry geometry, const Context& on,
   expect_success(cudaLaunchKernelEx(&config, kernel, arguments...), "to launch a kernel");
 }
 
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
 template <int kValue>
-using Int = std::integral_constant<int, kValue>;
+using Int = Constant<kValue>;
 
 // Calls `body` with a value of the 16-bit activation type.
 template <class Body>

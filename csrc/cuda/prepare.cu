@@ -17,9 +17,6 @@ constexpr int kMostThreads = 1024;
 constexpr int kMostThreadsWithTwoTurns = 896;
 constexpr int kMostBesideRuns = 4;  // blocks that list and clear, where runs have finders
 
-template <auto kValue>
-using Constant = std::integral_constant<decltype(kValue), kValue>;
-
 struct Preparation {
   Runs runs;
   int first_run_block;
