@@ -128,9 +128,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
     float factors[2];
     rows[m].finish(p, tile, kv_head, first_row + m * 16, factors);
     deposit_rows<T>(output[m], factors, shared.queries, first_row + m * 16);
-    RowWriter<T, kValueWidth> writer(p, tile, kv_head, first_row + m * 16);
-    writer.load_gate();
-    writer.store(shared.queries);
+    gate_and_store_rows<T, kValueWidth>(p, tile, kv_head, first_row + m * 16, shared.queries);
   }
 }
 

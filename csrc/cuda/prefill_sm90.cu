@@ -88,6 +88,7 @@ struct Prefill {
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
     Barrier nearly_loaded, edge_landed, gate_landed;
+    Barrier gate_due;  // the first item's last K is on its way
     Barrier staged;    // the first Q is in, if the guess was right
     Barrier prepared;  // the previous kernel has ended
     Barrier started;   // the first K is in; until then other loads would only delay it
@@ -101,6 +102,7 @@ struct Prefill {
       edge_landed.init(1);
       gate_landed.init(kWarpgroup);
       started.init(1);
+      gate_due.init(1);
       staged.init(kGroups * kWarpgroup);
       prepared.init(1);
     }
@@ -201,7 +203,7 @@ struct Prefill {
 
   ORTOPS_DEVICE void load_keys(const CacheMap& cache) {
     unsigned use = 0;
-    for_each_claim([&](const Claim& claim, unsigned) {
+    for_each_claim([&](const Claim& claim, unsigned n) {
       const Sequence& s = claim.tile.sequence;
       const KeyRange in_use = keys_in_use(p, s);
       for (int key = first_key_of(claim.tile); key < end_of(claim.tile); key += kKeys, ++use) {
@@ -216,6 +218,7 @@ struct Prefill {
         signals.keys.wait_until_full(0);
         if (lane_index() == 0) signals.started.arrive();
       }
+      if (kHasPorters && n == 0 && lane_index() == 0) signals.gate_due.arrive();
     });
   }
 
@@ -240,32 +243,44 @@ struct Prefill {
     });
   }
 
+  template <int kCount, class Target>
+  ORTOPS_DEVICE void copy_gate(const Claim& claim, int first_row, int target_row, Target& target) {
+    copy_rows<kCount>(RowPlaces(p, p.gate, claim.tile, claim.kv_head, first_row), p.value_size,
+                      target_row, target);
+  }
+
+  // With porters, a gate has a tile of its own. This brings 32 rows of it.
+  ORTOPS_DEVICE void bring_gate(const Claim& claim, int first_row) {
+    copy_gate<32>(claim, first_row, first_row, gate_tile());
+    signals.gate_landed.arrive_after_copies();
+  }
+
+  // Porters are busy with the second Q, so the first warpgroup's fourth warp does this. It waits,
+  // or the gate would delay that Q and the first keys.
+  ORTOPS_DEVICE void bring_first_gate() {
+    if (!p.gate.data || !wait_for_claim(0)) return;
+    signals.gate_due.wait(0);
+#pragma unroll 1
+    for (int first_row = 0; first_row < kRows; first_row += 32)
+      bring_gate(signals.claims[0], first_row);
+    ptx::finish_copies();
+  }
+
   // A porter has 32 rows. It brings the next item's Q, and when this one ends, the next gate; then
   // it takes this one's output. The first Q and the last output are left to the math warps, which
   // have nothing else to do then.
   ORTOPS_DEVICE void carry_rows(int first_row) {
-    const auto bring_gate = [&](const Claim& claim) {
-      if (!p.gate.data) return;
-      const RowPlaces gates(p, p.gate, claim.tile, claim.kv_head, first_row);
-      copy_rows<32>(gates, p.value_size, first_row, gate_tile());
-    };
     signals.rows.filled(0).arrive();
     signals.staged.wait(0);
     for_each_claim([&](const Claim& claim, unsigned n) {
-      if (n == 0 && p.gate.data) signals.started.wait(0);
-      if (n == 0) bring_gate(claim);
-      const bool more = wait_for_claim(n + 1);
+      if (!wait_for_claim(n + 1)) return ptx::finish_copies();
       const Claim& next = signals.claims[n + 1];
-      more ? copy_queries<32>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1])
-           : ptx::commit_copies();
-      ptx::wait_for_copies<1>();  // for the gate, whose copies are older than those of Q
-      if (p.gate.data) signals.gate_landed.arrive();
-      if (!more) return;
-      finish_queries<T, 32, kLanes, 2>(p, next.tile, first_row, tiles.rows[n + 1]);
+      copy_queries<32>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
+      finish_queries<T, 32, kLanes, 1>(p, next.tile, first_row, tiles.rows[n + 1]);
       ptx::fence_async_proxy();
       signals.rows.filled(n + 1).arrive();
       signals.rows.wait_until_released(n);
-      bring_gate(next);
+      if (p.gate.data) bring_gate(next, first_row);
       store_rows<32>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
     });
   }
@@ -323,19 +338,16 @@ struct Prefill {
     }
   }
 
-  ORTOPS_DEVICE static void meet_assistant() { ptx::sync_barrier(kTurnBarrier, 2 * kWarpgroup); }
-
   // The assistant has staged half of Q. It finds the gate's sigmoids, in the rows that Q leaves
   // free, and takes the output.
   ORTOPS_DEVICE void assist(int first_row) {
     const auto& [tile, kv_head] = signals.claims[0];
     auto& rows = tiles.rows[0];
     if (p.gate.data) {
-      const RowPlaces gates(p, p.gate, tile, kv_head, first_row);
-      copy_rows<16>(gates, p.value_size, kRows + first_row, rows);
+      copy_gate<16>(signals.claims[0], first_row, kRows + first_row, rows);
       squash_rows<T>(rows, kRows + first_row);
     }
-    meet_assistant();
+    signals.rows.wait_until_full(0);
     store_rows<16>(p, tile, kv_head, first_row, rows, [&](auto& share, int row, int i) {
       if (p.gate.data) share.template multiply<T>(share.read(rows, kRows + row, i));
     });
@@ -349,7 +361,7 @@ struct Prefill {
     if constexpr (kIsShort) {
       if (!stage_own_queries(0, warp * kStagedRows, guess)) return;
       ptx::fence_async_proxy();
-      meet_assistant();
+      ptx::sync_barrier(kTurnBarrier, 2 * kWarpgroup);
       if (group == 1) return assist(first_row - kRows);
     }
     if (kHasPorters) stage_own_queries(0, first_row, guess);
@@ -441,35 +453,34 @@ struct Prefill {
         }
       }
 
+      // The output takes the place of Q. Without porters, so does the gate before it.
+      auto& target = tiles.rows[n];
+      const auto retire_queries = [&] { ptx::sync_barrier(kGroupBarrier + group, kWarpgroup); };
+      const bool is_gated = !kIsShort && p.gate.data;
+      if (is_gated && !kHasPorters) {
+        retire_queries();
+        copy_gate<16>(claim, first_row, first_row, target);
+      }
       start_output();
       float factors[2];
       rows.finish(p, tile, claim.kv_head, first_row, factors);
-      ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);  // all are done with Q
-      if constexpr (kIsShort) {
-        finish_output();
-        deposit_rows<T>(output, factors, tiles.rows[n], first_row);
-        meet_assistant();
+      retire_queries();
+      // With a wait in each branch, nvcc 13.0 would keep a wide head's output in memory.
+      if (!kHasPorters) finish_output();
+      if (!is_gated) {
+        if (kHasPorters) finish_output();
+        deposit_matrices<T>(output, factors, target, first_row);
       } else if constexpr (kHasPorters) {
-        if (p.gate.data) {
-          signals.gate_landed.wait(n);
-          const GateFragment<T, kValueWidth> gate(gate_tile(), first_row);
-          finish_output();
-          gate.apply(output, factors);
-        } else {
-          finish_output();
-          scale_rows(output, factors);
-        }
-        deposit_matrices<T>(output, tiles.rows[n], first_row);
-        if (wait_for_claim(n + 1)) return signals.rows.release(n);
-        store_rows<16>(p, tile, claim.kv_head, first_row, tiles.rows[n]);
+        signals.gate_landed.wait(n);
+        deposit_gated<T>(output, factors, gate_tile(), target, first_row, finish_output);
       } else {
-        RowWriter<T, kValueWidth> writer(p, tile, claim.kv_head, first_row);
-        writer.load_gate(0, 2);  // the pending product's weights leave registers for no more
-        finish_output();
-        writer.load_gate(2);
-        deposit_rows<T>(output, factors, tiles.rows[n], first_row);
-        writer.store(tiles.rows[n]);
+        ptx::finish_copies();
+        __syncwarp();
+        deposit_gated<T>(output, factors, target, target, first_row);
       }
+      if (kIsShort) return signals.rows.filled(0).arrive();
+      if (kHasPorters && wait_for_claim(n + 1)) return signals.rows.release(n);
+      store_rows<16>(p, tile, claim.kv_head, first_row, target);
     });
 
     if (group == 0) take_turn(group);  // leaves no arrival behind
@@ -509,6 +520,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     if (warp == 1) return kernel.load_values(values);
     if (warp == 2) return kernel.claim_items();
     if (lane_index() == 0) signals.prepared.arrive();
+    if constexpr (Kernel::kHasPorters) kernel.bring_first_gate();
   } else if (Kernel::kHasPorters && warp_index() < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
     if constexpr (Kernel::kHasPorters) kernel.carry_rows((warp_index() - 4) * 32);

@@ -26,6 +26,13 @@ struct alignas(1024) Tile {
   ORTOPS_DEVICE static constexpr int step_offset(int k) { return k / 4 * kSlabBytes + k % 4 * 32; }
 
   ORTOPS_DEVICE uint8_t* at(int row, int chunk) { return bytes + offset(row, chunk); }
+
+  // `at(row + rows, chunk)` in fewer instructions. `rows` is under eight, and shares no bit with
+  // `row`.
+  ORTOPS_DEVICE uint8_t* below(int row, int chunk, int rows) {
+    return bytes + (offset(row, chunk) ^ rows * 16) + rows * kSlabRowBytes;
+  }
+
   ORTOPS_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
 };
 

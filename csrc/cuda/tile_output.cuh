@@ -44,65 +44,45 @@ ORTOPS_DEVICE Tokens output_of(const Job& p) {
   return {p.output, int64_t{p.heads} * p.value_size, p.value_size};
 }
 
-// Writes the 16 rows from `first_row` on, with the gate in registers.
-template <class T, int kValueWidth>
-class RowWriter {
- public:
-  static constexpr int kOwnRows = 4;
-
-  ORTOPS_DEVICE RowWriter(const Job& p, const RowTile& tile, int kv_head, int first_row)
-      : p_(p),
-        tile_(tile),
-        kv_head_(kv_head),
-        first_row_(first_row),
-        gates_(p, p.gate, tile, kv_head, first_row) {}
-
-  // The lane's rows [from, to). All come before `store`, and need no output yet.
-  ORTOPS_DEVICE void load_gate(int from = 0, int to = kOwnRows) {
-    if (!p_.gate.data) return;
+// Writes the 16 rows from `first_row` on, with the gate, if there is one, in registers.
+template <class T, int kValueWidth, class Rows>
+ORTOPS_DEVICE void gate_and_store_rows(const Job& p, const RowTile& tile, int kv_head,
+                                       int first_row, const Rows& source) {
+  using Share = RowShare<kValueWidth>;
+  constexpr int kOwnRows = 4;
+  Share gates[kOwnRows] = {};
+  if (p.gate.data) {
+    const RowPlaces places(p, p.gate, tile, kv_head, first_row);
     // Padding repeats the last chunk, so that no load needs a condition.
-    const unsigned last = (p_.value_size >> 3) - 1;
+    const unsigned last = (p.value_size >> 3) - 1;
 #pragma unroll
-    for (int i = from; i < to; ++i) {
-      const Chunk* row = gates_[Share::row(i)];
+    for (int i = 0; i < kOwnRows; ++i) {
+      const Chunk* row = places[Share::row(i)];
       Share::each_slab([&](int slab) {
-        gate_[i].chunks[slab] = load_chunk(row + lesser(Share::chunk(slab), last), 0, true);
+        gates[i].chunks[slab] = load_chunk(row + lesser(Share::chunk(slab), last), 0, true);
       });
     }
   }
 
+  const RowPlaces outputs(p, output_of(p), tile, kv_head, first_row);
+  const int rows = tile.rows - first_row;
+  __syncwarp();
+  Share shares[kOwnRows];
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) shares[i] = Share::read(source, first_row, i);
   // A row's sigmoids are found while the row before is on its way out.
-  template <class Rows>
-  ORTOPS_DEVICE void store(const Rows& source) const {
-    const RowPlaces outputs(p_, output_of(p_), tile_, kv_head_, first_row_);
-    const int rows = tile_.rows - first_row_;
-    __syncwarp();
-    Share shares[kOwnRows];
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) shares[i] = Share::read(source, first_row_, i);
+  for (int i = 0; i < kOwnRows; ++i) {
+    Chunk* target = outputs[Share::row(i)];
+    if (p.gate.data) {
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      Chunk* target = outputs[Share::row(i)];
-      if (p_.gate.data) {
-        Share sigmoids;
-        Share::each_slab(
-            [&](int slab) { sigmoids.chunks[slab] = sigmoids_of<T>(gate_[i].chunks[slab]); });
-        shares[i].template multiply<T>(sigmoids);
-      }
-      shares[i].write(target, p_.value_size, Share::row(i) < rows);
+      for (Chunk& gate : gates[i].chunks) gate = sigmoids_of<T>(gate);
+      shares[i].template multiply<T>(gates[i]);
     }
-    __syncwarp();
+    shares[i].write(target, p.value_size, Share::row(i) < rows);
   }
-
- private:
-  using Share = RowShare<kValueWidth>;
-
-  const Job& p_;
-  const RowTile& tile_;
-  int kv_head_, first_row_;
-  RowPlaces gates_;
-  Share gate_[kOwnRows] = {};
-};
+  __syncwarp();
+}
 
 // Writes kCount finished rows, from `first_row` on. The loop is rolled as in `copy_rows`.
 // `change` gets each share, and the row and number that it was read by.

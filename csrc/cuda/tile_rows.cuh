@@ -79,8 +79,9 @@ struct RowShare {
   }
 };
 
-// Starts the copy of kCount rows, from `first_row` on. Channels from `width` on arrive as zeros.
-// The loop is rolled, since a short prompt would wait for more code to be fetched.
+// Starts the copy of kCount rows, from `first_row` on, and leaves the commit to the caller.
+// Channels from `width` on arrive as zeros. The loop is rolled, since a short prompt would wait for
+// more code to be fetched.
 template <int kCount, int kRows, int kWidth>
 ORTOPS_DEVICE void copy_rows(const RowPlaces& source, int width, int first_row,
                              Tile<kRows, kWidth>& target) {
@@ -102,7 +103,6 @@ ORTOPS_DEVICE void copy_rows(const RowPlaces& source, int width, int first_row,
                         (slab * 8 + chunk) * 8 < width);
     }
   }
-  ptx::commit_copies();
 }
 
 }  // namespace ortops::cuda

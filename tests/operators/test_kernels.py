@@ -148,14 +148,13 @@ PREFILL = {
         rotary=64,
         **BLOCK,
     ),
-    **one(  # a block's gates are of full and nearly empty tiles in turn
-        "paged",
-        "many-gates-g7",
-        prompts(*[19, 37, 55] * 12),
-        heads=(28, 4),
-        dim=128,
-        dtype="fp16",
-        gate=True,
+    **each(  # a block's gates are of full and nearly empty tiles in turn
+        one("paged", f"many-gates-g7{name}", lengths, heads=(28, 4), dim=d, dtype="fp16", gate=True)
+        for name, d, lengths in (
+            ("", 128, prompts(*[19, 37, 55] * 12)),
+            ("-d40", 40, prompts(*[28, 55] * 15)),
+            ("-d136", 136, prompts(*[19, 37] * 15)),
+        )
     ),
     **each(  # the first sequence is no guide to a block's first tile
         one("paged", f"first-{name}-d{d}", (first, (30, 200)), dim=d, rotary=64, **BLOCK)
@@ -392,7 +391,7 @@ def test_prefill(case, device):
     check(case, device)
 
 
-@grid(PREFILL, "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-holes-nan")
+@grid(PREFILL, "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128 dense-holes-nan")
 def test_prefill_whole_tiles(case, gpu):
     """On Hopper, cases this small get short tiles unless they are batch-invariant."""
     check(case.but(batch_invariant=True), gpu)

@@ -111,6 +111,11 @@ ORTOPS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+ORTOPS_DEVICE void finish_copies() {
+  commit_copies();
+  wait_for_copies<0>();
+}
+
 // By address, since a cast from one to a pointer can keep nvcc 13.0 from ever finishing.
 ORTOPS_DEVICE uint2 load_shared(uint32_t address) {
   uint2 words;
