@@ -39,17 +39,13 @@ def synchronize(device: str) -> None:
 
 def median_us(run: Run, device: str) -> float:
     """The median wall-clock time of a call, from an idle device to an idle device."""
-    for _ in range(4):
-        run()
-    seconds: list[float] = []
-    deadline = time.perf_counter() + _SECONDS[device]
-    while len(seconds) < 3 or time.perf_counter() < deadline:
-        seconds.append(_seconds(run, device))
-    return statistics.median(seconds) * 1e6
+    return medians_in_turns([run], device)[0]
 
 
 def medians_in_turns(runs: Sequence[Run], device: str) -> list[float]:
     """`median_us` of each. A busy GPU's clock drifts by several percent, and turns share that."""
+    for run in [*runs] * 3:
+        run()
     seconds: list[list[float]] = [[] for _ in runs]
     deadline = time.perf_counter() + _SECONDS[device] * len(runs)
     while len(seconds[0]) < 3 or time.perf_counter() < deadline:

@@ -192,6 +192,7 @@ VARIANTS = (
     *_family("prefill-d256-softcap", **_GATED),
     *_family(Workload("prefill-1k-d64", prefill(1, 1024), head_size=64), **_GATED),
     *_family(Workload("prefill-2k-window-256", prefill(1, 2048), window=256), **_GATED),
+    *_family(Workload("prefill-2k-window-512", prefill(1, 2048), window=512), **_GATED),
     *_family(Workload("qwen3.5-prefill-128", prefill(1, 128), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-512", prefill(1, 512), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-1k", prefill(1, 1024), **_QWEN), **_GATED),
