@@ -67,11 +67,17 @@ ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head,
   }
 }
 
+// So much of an array may start on its way to L2 while the previous kernel ends.
+constexpr int kEarlyChannels = 2 << 20;
+constexpr int kLineChannels = 64;
+
+ORTOPS_DEVICE bool is_early(const Problem& p, int token) {
+  return int64_t{token} * p.kv_heads * p.head_size < kEarlyChannels;
+}
+
 // Starts a head of the new K and V on its way to L2, a line for each of its first parts. Unlike a
 // load, this may come before the wait for the kernel that writes them.
 ORTOPS_DEVICE void prefetch_new_head(const Problem& p, int token, int head, int part) {
-  constexpr int kMostChannels = 2 << 20, kLineChannels = 64;
-  if (int64_t{token} * p.kv_heads * p.head_size >= kMostChannels) return;
   const auto prefetch = [&](const Tokens& array, int width) {
     const Half* first = static_cast<const Half*>(array.data) + array.index(token, head);
     if (part * kLineChannels < width) ptx::prefetch_line(first + part * kLineChannels);

@@ -2,7 +2,8 @@
 //
 // As a rule, each thread finds its own slot and angles. A short step's `position_ids` are still
 // unchecked and ungathered, which is too much to repeat for every head. The block's first threads
-// are then finders: a warp finds the tokens' slots, and the next ones their angles.
+// are then finders: a warp finds the tokens' slots, and the next ones their angles. Such a block
+// may take several runs, and checks the ids in its first.
 #pragma once
 
 #include "cuda/append.cuh"
@@ -20,6 +21,8 @@ struct Runs {
   int heads;        // in a run
   int finders;
   int turns = 1;  // the heads that a thread has a part of
+  int count = 0;
+  int blocks = 0;  // fewer than `count` only with finders
 
   int threads() const { return finders + (heads << lanes_log2) / turns; }
   ORTOPS_DEVICE unsigned lanes() const { return 1 << lanes_log2; }
@@ -54,7 +57,7 @@ struct Share {
 template <class T, Format kFormat>
 ORTOPS_DEVICE NewPart<T, kFormat> begin_append(const Problem& p, const Runs& runs,
                                                const Share& own) {
-  if (own.real) prefetch_new_head(p, own.token, own.head, own.part);
+  if (own.real && is_early(p, own.token)) prefetch_new_head(p, own.token, own.head, own.part);
   ptx::begin_kernel();
   return NewPart<T, kFormat>(p, own.token, own.head, own.part, runs.lanes(), own.real);
 }
@@ -99,17 +102,18 @@ ORTOPS_DEVICE void find_for_run(const Job& p, const Prompts& prompts, const Runs
   ptx::any_at_barrier(0, blockDim.x, false);
 }
 
-// The threads after the finders check the ids while they wait. Loads return in order, so those of a
-// second turn come after the ids.
+// The threads after the finders check the ids while they wait, and say whether one is bad. Loads
+// return in order, so those of a second turn come after the ids.
 template <class T, Format kFormat, int kTurns>
-ORTOPS_DEVICE void append_as_found(const Job& p, const Runs& runs, unsigned run,
+ORTOPS_DEVICE bool append_as_found(const Job& p, const Runs& runs, unsigned run, bool checks_ids,
                                    uint64_t* new_flags, const Findings& found) {
   const unsigned thread = threadIdx.x - runs.finders, threads = blockDim.x - runs.finders;
   const Share first(p, runs, run, thread), second(p, runs, run, thread + threads);
   const bool has_second = kTurns == 2 && second.real;
-  if (has_second) prefetch_new_head(p, second.token, second.head, second.part);
+  if (has_second && is_early(p, second.token))
+    prefetch_new_head(p, second.token, second.head, second.part);
   auto part = begin_append<T, kFormat>(p, runs, first);
-  const bool is_suspect = sees_bad_id(p, thread, threads);
+  const bool is_suspect = checks_ids && sees_bad_id(p, thread, threads);
   NewPart<T, kFormat> next(p, second.token, second.head, second.part, runs.lanes(), has_second);
   part.normalize();
   const bool has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
@@ -126,6 +130,7 @@ ORTOPS_DEVICE void append_as_found(const Job& p, const Runs& runs, unsigned run,
     next.normalize();
     finish(second, next);
   }
+  return has_bad_id;
 }
 
 }  // namespace ortops::cuda

@@ -9,7 +9,7 @@ namespace {
 // Longer steps are checked and appended by kernels of their own, with a thread for each token.
 constexpr int kShortStep = 8;
 // So many `position_ids` take a block less time to read than a launch takes.
-constexpr int kFewIds = 6144;
+constexpr int kFewIds = 12288;
 // The copy engine's swizzle repeats every eight rows, and a box cannot span two blocks.
 constexpr int kBoxRows = 8;
 constexpr int64_t kStagingBytes = int64_t{1} << 30;

@@ -2,6 +2,7 @@
 // tables, and gathers each token's angles, so that prompts wait for no ids and merge no M-RoPE
 // axes.
 
+#include "cuda/append.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/positions.cuh"
 
@@ -12,16 +13,29 @@ constexpr int kThreads = 256;
 constexpr int kCheckers = sizeof(uint64_t);  // blocks for a sequence: one for each byte of its flag
 
 ORTOPS_DEVICE void check(const Problem& p, uint64_t* flags) {
+  ptx::begin_kernel();
   const Sequence s = read_lengths(p, blockIdx.x / kCheckers);
   const int thread = blockIdx.x % kCheckers * kThreads + threadIdx.x;
   const bool bad = __syncthreads_or(sees_bad_id<4>(p, s, thread, kCheckers * kThreads));
   if (threadIdx.x == 0) reinterpret_cast<uint8_t*>(flags)[blockIdx.x] = bad;
 }
 
+// `prepare` starts too late to do this during the previous kernel.
+ORTOPS_DEVICE void prefetch_heads(const Problem& p, int token, int first_head, int step) {
+  if (!p.new_key.data || token >= p.lengths.tokens || !is_early(p, token)) return;
+#pragma unroll 1
+  for (int head = first_head; head < p.kv_heads; head += step) {
+    for (int line = 0; line * kLineChannels < p.head_size; ++line)
+      prefetch_new_head(p, token, head, line);
+  }
+}
+
 // A thread has eight pairs of one token. They are only moved, so either 16-bit type will do.
 ORTOPS_DEVICE void gather(const Problem& p, const Prompts& prompts, int64_t thread) {
   const int parts = p.rotary.pairs / 8, token = thread / parts,
             part = thread - int64_t{token} * parts;
+  prefetch_heads(p, token, part, parts);
+  ptx::begin_kernel();
   const bool in_step = token < p.lengths.tokens;
   const HeadPart angles =
       HeadTransform<Half>(p, Norm{}, part, parts).angles(TableRows(p, Sequence{}, token, in_step));
@@ -31,7 +45,6 @@ ORTOPS_DEVICE void gather(const Problem& p, const Prompts& prompts, int64_t thre
 __global__ void __launch_bounds__(kThreads)
     positions_kernel(const __grid_constant__ Job p, const __grid_constant__ Prompts prompts,
                      uint64_t* flags) {
-  ptx::begin_kernel();
   const int64_t thread = thread_in_grid() - int64_t{p.lengths.batch} * kCheckers * kThreads;
   thread < 0 ? check(p, flags) : gather(p, prompts, thread);
 }

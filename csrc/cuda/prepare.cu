@@ -24,7 +24,7 @@ struct Preparation {
 };
 
 union Shared {
-  Findings found;
+  Findings found[2];  // in turn, so that finders can be a run ahead
   ListedPrompt listed[kMostThreads];
 };
 
@@ -52,7 +52,8 @@ ORTOPS_DEVICE void list_or_clear(const Job& p, const Prompts& prompts, int block
 }
 
 // The first block lists, the next ones clear, and the rest append.
-template <class T, Format kFormat, bool kHasFinders, int kRegisters, int kTurns, unsigned kFacts>
+template <class T, Format kFormat, bool kHasFinders, int kRegisters, int kTurns, bool kLoops,
+          unsigned kFacts>
 __global__ void __maxnreg__(kRegisters)
     prepare_kernel(const __grid_constant__ Job job, const __grid_constant__ Prompts prompts,
                    const Preparation todo) {
@@ -63,27 +64,44 @@ __global__ void __maxnreg__(kRegisters)
   }
   Shared& shared = shared_storage<Shared>();
   uint64_t* new_flags = kHasFinders ? todo.new_flags : nullptr;
-  const int run = blockIdx.x - todo.first_run_block;
-  if (run < 0) {
+  const int first_run = blockIdx.x - todo.first_run_block;
+  const auto each_run = [&](auto body) {
+    if constexpr (kLoops) {
+#pragma unroll 1
+      for (int run = first_run, n = 0; run < todo.runs.count; run += todo.runs.blocks, n ^= 1)
+        body(run, shared.found[n]);
+    } else {
+      body(first_run, shared.found[0]);
+    }
+  };
+  if (first_run < 0) {
     list_or_clear(p, prompts, todo.first_run_block, new_flags, shared.listed);
   } else if (!kHasFinders) {
-    append_alone<T, kFormat>(p, todo.runs, run);
+    append_alone<T, kFormat>(p, todo.runs, first_run);
   } else if (warp_index() * 32 < todo.runs.finders) {
-    find_for_run<T>(p, prompts, todo.runs, run, shared.found);
+    each_run([&](int run, Findings& found) { find_for_run<T>(p, prompts, todo.runs, run, found); });
   } else {
-    append_as_found<T, kFormat, kTurns>(p, todo.runs, run, new_flags, shared.found);
+    bool checks_ids = true;  // again only where one is bad
+    each_run([&](int run, const Findings& found) {
+      if constexpr (kLoops) {
+        const Share next(p, todo.runs, run + todo.runs.blocks, threadIdx.x - todo.runs.finders);
+        if (next.real) prefetch_new_head(p, next.token, next.head, next.part);
+      }
+      checks_ids =
+          append_as_found<T, kFormat, kTurns>(p, todo.runs, run, checks_ids, new_flags, found);
+    });
   }
 }
 
-template <class T, bool kHasFinders, int kRegisters, int kTurns = 1>
+template <class T, bool kHasFinders, int kRegisters, int kTurns = 1, bool kLoops = false>
 auto kernel_for(const Job& p, Format cache) {
   constexpr unsigned kDense = kCommonPositions | kDenseCache;
   constexpr unsigned kPaged = kCommonPositions | kPagedCache;
   const auto any = [](auto format) {
-    return prepare_kernel<T, format.value, kHasFinders, kRegisters, kTurns, 0>;
+    return prepare_kernel<T, format.value, kHasFinders, kRegisters, kTurns, kLoops, 0>;
   };
   const auto lean = [](auto facts) {
-    return prepare_kernel<T, kFormatOf<T>, kHasFinders, kRegisters, kTurns, facts.value>;
+    return prepare_kernel<T, kFormatOf<T>, kHasFinders, kRegisters, kTurns, kLoops, facts.value>;
   };
   if (cache == Format::kInt8) return any(Constant<Format::kInt8>{});
   if (cache == Format::kInt4) return any(Constant<Format::kInt4>{});
@@ -94,8 +112,12 @@ auto kernel_for(const Job& p, Format cache) {
   return any(Constant<kFormatOf<T>>{});
 }
 
-// With finders, each multiprocessor gets one run, since each run reads all the ids. If that would
-// be too large for a block even in two turns, runs are small enough to share one.
+int most_finding_blocks(const Device& device) {
+  return greater(device.multiprocessors - kMostBesideRuns, 1);
+}
+
+// With finders, each multiprocessor gets one block, since each block reads all the ids. If its
+// share is too large for a run even in two turns, it takes several runs.
 Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
   Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0};
   while (kPartWidth << runs.lanes_log2 < greater(p.head_size, p.value_size)) ++runs.lanes_log2;
@@ -109,8 +131,10 @@ Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& devic
   };
   const int most_tokens = lesser(kSlotFinders, kMostAngleFinders / lanes);
   const int warp_heads = ceil_div(32, lanes);
-  const int most_runs = greater(device.multiprocessors - kMostBesideRuns, 1);
-  const int share = round_up(ceil_div(p.lengths.tokens * runs.token_heads, most_runs), warp_heads);
+  const auto share_in = [&](int rounds) {
+    const int heads = p.lengths.tokens * runs.token_heads;
+    return round_up(ceil_div(heads, most_finding_blocks(device) * rounds), warp_heads);
+  };
   const auto resize = [&](int heads, int turns) {
     runs.heads = heads;
     runs.turns = turns;
@@ -118,9 +142,10 @@ Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& devic
     const int most_threads = turns == 1 ? kMostThreads : kMostThreadsWithTwoTurns;
     return tokens_in(heads) <= most_tokens && runs.threads() <= most_threads;
   };
-  if (resize(greater(share, runs.heads), 1) || resize(round_up(share, 2 * warp_heads), 2))
+  if (resize(greater(share_in(1), runs.heads), 1) ||
+      resize(round_up(share_in(1), 2 * warp_heads), 2))
     return runs;
-  for (int heads = kMostThreads / 2 / lanes; !resize(heads, 1);) heads -= warp_heads;
+  for (int rounds = 2; !resize(share_in(rounds), 1);) ++rounds;
   return runs;
 }
 
@@ -166,24 +191,26 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
 
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on,
                     uint64_t* new_flags) {
-  const Runs runs = plan_runs(p, append, new_flags, on.device);
+  Runs runs = plan_runs(p, append, new_flags, on.device);
+  runs.count = ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
+  runs.blocks = runs.finders ? lesser(runs.count, most_finding_blocks(on.device)) : runs.count;
+  const bool loops = runs.blocks < runs.count;
   const int threads = runs.threads();
   const int wanted = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, threads) : 0);
   const int others = runs.finders ? lesser(wanted, kMostBesideRuns) : wanted;
-  const int blocks = others + ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
   // Large blocks would queue for one multiprocessor's stores while others idle. Asking for half of
   // its shared memory keeps them apart.
-  const bool spreads = runs.finders && blocks <= on.device.multiprocessors;
-  const int bytes = spreads ? on.device.multiprocessor_shared_bytes / 2 : kSharedBytes<Shared>;
+  const int bytes =
+      runs.finders ? on.device.multiprocessor_shared_bytes / 2 : sizeof(Shared::listed);
   const Format cache = append ? p.key.format : p.format;
   with_type(p.format, [&](auto type) {
     using T = decltype(type);
-    // The registers let a multiprocessor hold seven small blocks, one large, or two middling ones.
+    // The registers let a multiprocessor hold seven small blocks, or one large.
     const auto kernel = !runs.finders     ? kernel_for<T, false, 72>(p, cache)
                         : runs.turns == 2 ? kernel_for<T, true, 72, 2>(p, cache)
-                        : spreads         ? kernel_for<T, true, 64>(p, cache)
-                                          : kernel_for<T, true, 48>(p, cache);
-    launch(kernel, {dim3(blocks), threads, bytes}, on, p, prompts,
+                        : loops           ? kernel_for<T, true, 64, 1, true>(p, cache)
+                                          : kernel_for<T, true, 64>(p, cache);
+    launch(kernel, {dim3(others + runs.blocks), threads, bytes}, on, p, prompts,
            Preparation{runs, others, new_flags});
   });
 }

@@ -23,8 +23,8 @@ CASES = {
     "paged-decode": Case("paged", SHORT, rotary=64, position_ids=True, cache="int8", exact=True),
     "paged-verify": Case("paged", ((70, 12), (300, 20), *SHORT[2:]), rotary=64, position_ids=True),
     "paged-prefill": Case("paged", LONG, rotary=64, slot_mapping="natural"),
-    "paged-long-mrope": Case("paged", ((3, 9), (0, 2000), *SHORT[2:]), **NARROW_MROPE),
-    "paged-checked-ahead": Case("paged", ((3, 9), (0, 2100), *SHORT[2:]), **NARROW_MROPE),
+    "paged-long-mrope": Case("paged", ((3, 9), (0, 4000), *SHORT[2:]), **NARROW_MROPE),
+    "paged-checked-ahead": Case("paged", ((3, 9), (0, 4200), *SHORT[2:]), **NARROW_MROPE),
     "paged-gated-prompts": Case(
         "paged", LONG, heads=(3, 3), dim=128, rotary=128, mrope="sections", gate=True, norm="qk"
     ),
@@ -32,6 +32,14 @@ CASES = {
         "paged",
         ((3, 900), (0, 1000), *SHORT[2:]),
         heads=(4, 4),
+        dim=136,
+        rotary=16,
+        mrope="sections",
+    ),
+    "paged-rounds": Case(
+        "paged",
+        ((3, 900), (0, 1300), *SHORT[2:]),
+        heads=(1, 1),
         dim=136,
         rotary=16,
         mrope="sections",

@@ -191,14 +191,24 @@ PREFILL = {
             ("int8", 100, {"heads": (8, 8), "dim": 96, "cache": "int8"}),
         )
     ),
-    **one(  # runs that share a multiprocessor
-        "paged", "ids-runs-shared", prompts(*[70] * 40), heads=(5, 5), dim=136, **IDS
+    **one(  # on an H100, two runs for each block
+        "paged", "ids-rounds-2", prompts(*[70] * 40), heads=(5, 5), dim=136, **IDS
     ),
-    **both("ids-checked-ahead", ((3, 2100), (70, 1)), heads=(2, 2), dim=16, rotary=16, **BLOCK),
+    **each(  # three runs for each block, of which the last may be missing
+        one(layout, f"ids-rounds-{name}", prompts(*[67] * 37), rotary=32, **BLOCK, **rest)
+        for layout, name, rest in (
+            ("dense", "3", {"heads": (7, 7), "dim": 136, "dtype": "fp16"}),
+            ("paged", "int8", {"heads": (13, 13), "dim": 96, "cache": "int8"}),
+        )
+    ),
+    **one(
+        "paged", "ids-rounds-read-only", prompts(*[70] * 130), heads=(1, 1), read_only=True, **IDS
+    ),
+    **both("ids-checked-ahead", ((3, 4200), (70, 1)), heads=(2, 2), dim=16, rotary=16, **BLOCK),
     **one(
         "paged",
         "ids-ahead-read-only",
-        ((0, 2100),),
+        ((0, 4200),),
         heads=(2, 1),
         dim=16,
         rotary=16,
@@ -382,6 +392,7 @@ PREFILL_GRID = grid(
     "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
     "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-turns-7 paged-ids-checked-ahead "
+    "paged-ids-rounds-read-only "
     "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128",
 )
 
