@@ -13,6 +13,7 @@ SHORT = ((70, 2), (300, 3), (9, 2), (130, 1))
 LONG = ((20, 140), (200, 150), (9, 2), (0, 131))
 LATENT = {"latent": True, "heads": (16, 1), "dim": 576, "v_dim": 512, "rotary_offset": 512}
 NARROW_MROPE = {"heads": (1, 1), "dim": 16, "rotary": 16, "mrope": "sections"}
+WIDE_MROPE = {"dim": 136, "rotary": 16, "mrope": "sections"}
 
 CASES = {
     "dense-decode": Case("dense", SHORT, rotary=64, key_mask="left"),
@@ -28,22 +29,8 @@ CASES = {
     "paged-gated-prompts": Case(
         "paged", LONG, heads=(3, 3), dim=128, rotary=128, mrope="sections", gate=True, norm="qk"
     ),
-    "paged-two-turns": Case(
-        "paged",
-        ((3, 900), (0, 1000), *SHORT[2:]),
-        heads=(4, 4),
-        dim=136,
-        rotary=16,
-        mrope="sections",
-    ),
-    "paged-rounds": Case(
-        "paged",
-        ((3, 900), (0, 1300), *SHORT[2:]),
-        heads=(1, 1),
-        dim=136,
-        rotary=16,
-        mrope="sections",
-    ),
+    "paged-two-turns": Case("paged", ((3, 900), (0, 1000), *SHORT[2:]), heads=(4, 4), **WIDE_MROPE),
+    "paged-rounds": Case("paged", ((3, 900), (0, 1300), *SHORT[2:]), heads=(1, 1), **WIDE_MROPE),
     "paged-staged": Case("paged", LONG, rotary=64, position_ids=True, cache="int8", exact=True),
     "paged-generic": Case("paged", SHORT, "fp32", dim=12, rotary=12),
     "paged-latent": Case("paged", SHORT, rotary=64, **LATENT),
