@@ -22,8 +22,8 @@ ORTOPS_DEVICE void write_codes(const Cache& cache, int slot, int head, int chann
 
 // A group is whole chunks, but rotary decides which lanes have them.
 template <class T>
-ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head,
-                                const HeadTransform<T>& layout, const HeadPart& part) {
+ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head, const HeadLayout& layout,
+                                const HeadPart& part) {
   const uint32_t empty = pack<T>(-INFINITY, -INFINITY);
   uint32_t own[2], spans[2] = {};  // pairs of -min and max
   int groups[2];
@@ -86,17 +86,30 @@ ORTOPS_DEVICE void prefetch_new_head(const Problem& p, int token, int head, int 
   prefetch(p.new_value, p.new_value.data ? p.value_size : 0);
 }
 
-// One part of one head of a new token's K and V. Making it starts the loads.
+// Where one part of one head of a new token's K and V lies.
+struct NewSource {
+  ORTOPS_DEVICE NewSource(const Problem& p, int token, int head, int part, int lanes, bool valid)
+      : layout(p.rotary, part, lanes),
+        head(head),
+        key(layout.locate(p.new_key.data, p.new_key.index(token, head), valid ? p.head_size : 0)),
+        value(layout.locate(p.new_value.data, p.new_value.index(token, head),
+                            valid && p.new_value.data ? p.value_size : 0)) {}
+
+  HeadLayout layout;
+  int head;
+  PartSource key, value;
+};
+
+// That part. Making it starts the loads.
 template <class T, Format kFormat>
 class NewPart {
  public:
-  ORTOPS_DEVICE NewPart(const Problem& p, int token, int head, int part, int lanes, bool valid)
-      : p_(p), transform_(p, p.key_norm, part, lanes), head_(head) {
-    key_[0] =
-        transform_.fetch(p.new_key.data, p.new_key.index(token, head), valid ? p.head_size : 0);
-    value_ = transform_.fetch(p.new_value.data, p.new_value.index(token, head),
-                              valid && p.new_value.data ? p.value_size : 0);
-  }
+  ORTOPS_DEVICE NewPart(const Problem& p, const NewSource& source)
+      : p_(p),
+        head_(source.head),
+        key_{source.key.load()},
+        value_(source.value.load()),
+        transform_(p, p.key_norm, source.layout) {}
 
   ORTOPS_DEVICE void transform(const TableRows& rows) { transform_.apply(key_, rows); }
 
@@ -116,7 +129,7 @@ class NewPart {
  private:
   ORTOPS_DEVICE void store(const Cache& cache, int slot, const HeadPart& part) const {
     if constexpr (is_unsigned(kFormat)) {
-      write_groups(cache, slot, head_, transform_, part);
+      write_groups<T>(cache, slot, head_, transform_, part);
     } else if constexpr (bits_of(kFormat) == 16) {
       uint8_t* row = ptx::summed(cache.row(slot, head_));
 #pragma unroll
@@ -133,9 +146,9 @@ class NewPart {
   }
 
   const Problem& p_;
-  const HeadTransform<T> transform_;
   int head_;
   HeadPart key_[1], value_;
+  const HeadTransform<T> transform_;
 };
 
 // Writes those of a sequence's new tokens that lie in `keys`, to the block table's slots. Whole
@@ -150,7 +163,7 @@ ORTOPS_DEVICE void append_within(const Problem& p, const Sequence& s, KeyRange k
     const int query = first + thread / kLanes;
     const bool real = query < end;
     const TableRows table_rows(p, s, query, real);
-    NewPart<T, kFormat> part(p, s.first_token + query, head, thread % kLanes, kLanes, real);
+    NewPart<T, kFormat> part(p, {p, s.first_token + query, head, thread % kLanes, kLanes, real});
     const Entry entry = real ? entry_of(p, s, s.past + query) : Entry{};
     part.transform(table_rows);
     part.write(real ? slot_of(p, entry) : kNoSlot);

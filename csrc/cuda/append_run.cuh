@@ -53,13 +53,21 @@ struct Share {
   bool real;
 };
 
-// Waits for the previous kernel, and starts the loads.
+ORTOPS_DEVICE NewSource source_of(const Problem& p, const Runs& runs, const Share& own) {
+  return NewSource(p, own.token, own.head, own.part, runs.lanes(), own.real);
+}
+
+// Waits for the previous kernel, with the addresses ready, and starts the loads.
 template <class T, Format kFormat>
 ORTOPS_DEVICE NewPart<T, kFormat> begin_append(const Problem& p, const Runs& runs,
                                                const Share& own) {
-  if (own.real && is_early(p, own.token)) prefetch_new_head(p, own.token, own.head, own.part);
+  const NewSource source = source_of(p, runs, own);
+  if (is_early(p, own.token)) {
+    source.key.prefetch();
+    source.value.prefetch();
+  }
   ptx::begin_kernel();
-  return NewPart<T, kFormat>(p, own.token, own.head, own.part, runs.lanes(), own.real);
+  return NewPart<T, kFormat>(p, source);
 }
 
 template <class T, Format kFormat>
@@ -109,12 +117,11 @@ ORTOPS_DEVICE bool append_as_found(const Job& p, const Runs& runs, unsigned run,
                                    uint64_t* new_flags, const Findings& found) {
   const unsigned thread = threadIdx.x - runs.finders, threads = blockDim.x - runs.finders;
   const Share first(p, runs, run, thread), second(p, runs, run, thread + threads);
-  const bool has_second = kTurns == 2 && second.real;
-  if (has_second && is_early(p, second.token))
+  if (kTurns == 2 && second.real && is_early(p, second.token))
     prefetch_new_head(p, second.token, second.head, second.part);
   auto part = begin_append<T, kFormat>(p, runs, first);
   const bool is_suspect = checks_ids && sees_bad_id(p, thread, threads);
-  NewPart<T, kFormat> next(p, second.token, second.head, second.part, runs.lanes(), has_second);
+  NewPart<T, kFormat> next(p, source_of(p, runs, second));  // unused with one turn
   part.normalize();
   const bool has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
   if (has_bad_id) flag_sequences(p, new_flags, thread, threads);

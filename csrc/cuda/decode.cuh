@@ -120,7 +120,7 @@ class Decode {
   ORTOPS_DEVICE void stage_queries(int turn) const {
     const RowTile& tile = piece_.tile;
     if (turn * 32 / kLanes >= tile.rows) return;
-    const HeadTransform<T> transform(p_, p_.query_norm, threadIdx.x % kLanes, kLanes);
+    const HeadLayout layout(p_.rotary, threadIdx.x % kLanes, kLanes);
     // K's scales go into Q, relative to the largest so that fp16 does not underflow.
     const bool per_channel = kFixedScales && p_.key.scaling == Scaling::kPerChannel;
     float scales[kPartWidth] = {}, largest = kFixedScales ? p_.key.fixed_scale(0, 0) : 1.f;
@@ -129,7 +129,7 @@ class Decode {
 #pragma unroll
       for (int i = 0; i < kPartWidth; ++i) {
         scales[i] = p_.key.fixed_scale(piece_.kv_head,
-                                       lesser(transform.channel(i / 8), p_.head_size - 8) + i % 8);
+                                       lesser(layout.channel(i / 8), p_.head_size - 8) + i % 8);
         largest = fmaxf(largest, fabsf(scales[i]));
       }
       largest = lane_max(largest, 1, kLanes);
@@ -141,8 +141,9 @@ class Decode {
       const RowPlace place = place_of(p_, piece_.kv_head, tile.first_row + row);
       const int64_t at = p_.query.index(sequence_.first_token + place.query, place.head);
       const TableRows table_rows(p_, sequence_, place.query, real);
-      HeadPart query[1] = {transform.fetch(p_.query.data, at, real ? p_.head_size : 0)};
-      transform.apply(query, table_rows);
+      HeadPart query[1] = {layout.locate(p_.query.data, at, real ? p_.head_size : 0).load()};
+      // Made ahead of the loop, it would wait for the norm's weights before these loads start.
+      HeadTransform<T>(p_, p_.query_norm, layout).apply(query, table_rows);
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
         Chunk& chunk = query[0].chunks[c];
@@ -151,7 +152,7 @@ class Decode {
             return channel_of<T>(chunk, i) * __fdividef(scales[c * 8 + i], largest);
           });
         }
-        if (real) store_chunk(queries_ + row * kQueryStride + transform.channel(c), chunk);
+        if (real) store_chunk(queries_ + row * kQueryStride + layout.channel(c), chunk);
       }
     }
     if (turn == 0 && lane_index() == 0) key_scale() = largest * KeyTile::kUnit;

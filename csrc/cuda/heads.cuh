@@ -13,6 +13,23 @@ struct HeadPart {
   Chunk chunks[2];
 };
 
+// Where a part lies in memory. A chunk past the head's width is not real, and loads as zeros.
+struct PartSource {
+  const Half* chunks[2];
+  bool is_real[2];
+
+  ORTOPS_DEVICE HeadPart load() const {
+    return {{load_chunk(chunks[0], 0, is_real[0]), load_chunk(chunks[1], 0, is_real[1])}};
+  }
+
+  ORTOPS_DEVICE void prefetch() const {
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      if (is_real[c]) ptx::prefetch_line(chunks[c]);
+    }
+  }
+};
+
 // A token's row of the rotary tables on each axis, or -1.
 struct TableRows {
   int of[kMostAxes] = {-1, -1, -1};
@@ -32,15 +49,12 @@ struct TableRows {
   }
 };
 
-// `lanes` neighbouring lanes hold a head, and the whole warp calls each method. Those take arrays,
-// so that many loads are in flight and each feature costs one branch.
-template <class T>
-class HeadTransform {
+// Which channels a lane holds, of the `lanes` neighbours that hold a head. The first parts of a
+// head are those that turn; the rest take the other channels in order.
+class HeadLayout {
  public:
-  // The first parts of a head are those that turn; the rest take the other channels in order.
-  ORTOPS_DEVICE HeadTransform(const Problem& p, const Norm& norm, int part, int lanes)
-      : p_(p), norm_(norm), column_(part * 8), lanes_(lanes) {
-    const Rotary& rotary = p.rotary;
+  ORTOPS_DEVICE HeadLayout(const Rotary& rotary, int part, int lanes)
+      : column_(part * 8), lanes_(lanes) {
     const int pairs = rotary.cos ? rotary.pairs : 0;
     turns_ = column_ < pairs;
 #pragma unroll
@@ -49,19 +63,36 @@ class HeadTransform {
       const int turning = rotary.offset + (rotary.interleaved ? in_order : column_ + c * pairs);
       channels_[c] = turns_ ? turning : other < rotary.offset ? other : in_order;
     }
-    weight_ = fetch(norm.weight, 0, norm.weight ? p.head_size : 0);
   }
 
   ORTOPS_DEVICE int channel(int c) const { return channels_[c]; }
   ORTOPS_DEVICE int lanes() const { return lanes_; }
   ORTOPS_DEVICE bool turns() const { return turns_; }
 
-  // Channels from `width` on are zeros.
-  ORTOPS_DEVICE HeadPart fetch(const void* array, int64_t head, int width) const {
-    const T* first = ptx::summed(static_cast<const T*>(array) + head);
-    return {{load_chunk(first, channels_[0], channels_[0] < width),
-             load_chunk(first, channels_[1], channels_[1] < width)}};
+  ORTOPS_DEVICE PartSource locate(const void* array, int64_t head, int width) const {
+    const Half* first = ptx::summed(static_cast<const Half*>(array) + head);
+    return {{first + channels_[0], first + channels_[1]},
+            {channels_[0] < width, channels_[1] < width}};
   }
+
+ protected:
+  int column_, lanes_, channels_[2];
+  bool turns_;
+};
+
+// The whole warp calls each method. Those take arrays, so that many loads are in flight and each
+// feature costs one branch.
+template <class T>
+class HeadTransform : public HeadLayout {
+ public:
+  ORTOPS_DEVICE HeadTransform(const Problem& p, const Norm& norm, const HeadLayout& layout)
+      : HeadLayout(layout),
+        p_(p),
+        norm_(norm),
+        weight_(locate(norm.weight, 0, norm.weight ? p.head_size : 0).load()) {}
+
+  ORTOPS_DEVICE HeadTransform(const Problem& p, const Norm& norm, int part, int lanes)
+      : HeadTransform(p, norm, HeadLayout(p.rotary, part, lanes)) {}
 
   // A negative row gives zeros.
   ORTOPS_DEVICE HeadPart angles(int row) const {
@@ -75,15 +106,18 @@ class HeadTransform {
     HeadPart merged = angles(rows.of[0]);
     if (p_.rotary.axes == 1) return merged;
     const HeadPart others[] = {angles(rows.of[1]), angles(rows.of[2])};
-    const int first = ptx::keep(column_);  // hoisted, the selectors would make decode spill
-    const uint32_t columns = p_.rotary.columns_of(1, first) | p_.rotary.columns_of(2, first) << 8;
+    const int first = ptx::keep(column_);  // hoisted, the masks would make decode spill
 #pragma unroll
-    for (int e = 0; e < 16; ++e) {
-      const int a = e / 8, c = e / 4 % 2, k = e % 4;
-      const uint32_t taken = columns >> (8 * a + 2 * k);
-      uint32_t& pair = merged.chunks[c].pairs[k];
-      pair = __byte_perm(pair, others[a].chunks[c].pairs[k],
-                         0x3210 + (taken & 1) * 0x44 + (taken & 2) * 0x2200);
+    for (int a = 0; a < 2; ++a) {
+      // The copy lies so that a register's second column is 16 bits above its first.
+      const uint32_t columns = p_.rotary.columns_of(a + 1, first) * 0x8001;
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const int c = e / 4, k = e % 4;
+        const uint32_t taken = (columns >> 2 * k & 0x10001) * 0xffff;
+        uint32_t& pair = merged.chunks[c].pairs[k];
+        pair = (pair & ~taken) | (others[a].chunks[c].pairs[k] & taken);
+      }
     }
     return merged;
   }
@@ -91,7 +125,7 @@ class HeadTransform {
   template <int kCount>
   ORTOPS_DEVICE void normalize(HeadPart (&heads)[kCount]) const {
     if (!norm_.weight) return;
-    const float share = __fdividef(1.f, p_.head_size);
+    const float share = ptx::reciprocal(p_.head_size);
 #pragma unroll
     for (HeadPart& x : heads) {
       float squares = 0.f;
@@ -160,8 +194,6 @@ class HeadTransform {
 
   const Problem& p_;
   const Norm& norm_;
-  int column_, lanes_, channels_[2];
-  bool turns_;
   HeadPart weight_;
 };
 

@@ -44,8 +44,10 @@ ORTOPS_DEVICE void stage_latent_queries(const Job& p, const Piece& piece, Tiles&
   if (first_row >= tile.rows) return;  // rows do not mix, so unused ones may hold anything
   copy_queries<kCount>(p, tile, piece.kv_head, first_row, tiles.queries);
 #pragma unroll 1
-  for (int part = 0; part * 8 < pairs; part += kLanes)
-    finish_queries<T, kCount, kLanes, 1, /*kLatent=*/true>(p, tile, first_row, tiles.queries, part);
+  for (int part = 0; part * 8 < pairs; part += kLanes) {
+    const QueryTransform<T, kLanes, /*kLatent=*/true> transform(p, part);
+    transform.template finish<kCount, 1>(tile, first_row, tiles.queries);
+  }
   ptx::wait_for_copies<0>();
   ptx::fence_async_proxy();
 }

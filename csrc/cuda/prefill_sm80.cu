@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   Slots slots = Slots::find(p, prompts, tile, first_key);
   slots.load(prompts.key, kv_head, shared.keys);
   copy_queries<kBlocks * 16>(p, tile, kv_head, first_row, shared.queries);
-  finish_queries<T, kBlocks * 16, width_bucket(kWidth) / kPartWidth>(p, tile, first_row,
-                                                                     shared.queries);
+  const QueryTransform<T, width_bucket(kWidth) / kPartWidth> transform(p);
+  transform.template finish<kBlocks * 16>(tile, first_row, shared.queries);
 
   Rows rows[kBlocks];
   float output[kBlocks][kValueWidth / 8][4] = {};

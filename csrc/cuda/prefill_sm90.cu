@@ -88,7 +88,6 @@ struct Prefill {
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
     Barrier nearly_loaded, edge_landed, gate_landed;
-    Barrier gate_due;  // the first item's last K is on its way
     Barrier staged;    // the first Q is in, if the guess was right
     Barrier prepared;  // the previous kernel has ended
     Barrier started;   // the first K is in; until then other loads would only delay it
@@ -102,7 +101,6 @@ struct Prefill {
       edge_landed.init(1);
       gate_landed.init(kWarpgroup);
       started.init(1);
-      gate_due.init(1);
       staged.init(kGroups * kWarpgroup);
       prepared.init(1);
     }
@@ -203,7 +201,7 @@ struct Prefill {
 
   ORTOPS_DEVICE void load_keys(const CacheMap& cache) {
     unsigned use = 0;
-    for_each_claim([&](const Claim& claim, unsigned n) {
+    for_each_claim([&](const Claim& claim, unsigned) {
       const Sequence& s = claim.tile.sequence;
       const KeyRange in_use = keys_in_use(p, s);
       for (int key = first_key_of(claim.tile); key < end_of(claim.tile); key += kKeys, ++use) {
@@ -218,7 +216,6 @@ struct Prefill {
         signals.keys.wait_until_full(0);
         if (lane_index() == 0) signals.started.arrive();
       }
-      if (kHasPorters && n == 0 && lane_index() == 0) signals.gate_due.arrive();
     });
   }
 
@@ -249,38 +246,31 @@ struct Prefill {
                       target_row, target);
   }
 
-  // With porters, a gate has a tile of its own. This brings 32 rows of it.
-  ORTOPS_DEVICE void bring_gate(const Claim& claim, int first_row) {
-    copy_gate<32>(claim, first_row, first_row, gate_tile());
-    signals.gate_landed.arrive_after_copies();
-  }
-
-  // Porters are busy with the second Q, so the first warpgroup's fourth warp does this. It waits,
-  // or the gate would delay that Q and the first keys.
-  ORTOPS_DEVICE void bring_first_gate() {
-    if (!p.gate.data || !wait_for_claim(0)) return;
-    signals.gate_due.wait(0);
-#pragma unroll 1
-    for (int first_row = 0; first_row < kRows; first_row += 32)
-      bring_gate(signals.claims[0], first_row);
-    ptx::finish_copies();
-  }
-
-  // A porter has 32 rows. It brings the next item's Q, and when this one ends, the next gate; then
-  // it takes this one's output. The first Q and the last output are left to the math warps, which
+  // A porter has 32 rows. During an item it brings the next one's Q and this one's gate, and
+  // afterwards takes the output. The first Q and the last output are left to the math warps, which
   // have nothing else to do then.
   ORTOPS_DEVICE void carry_rows(int first_row) {
     signals.rows.filled(0).arrive();
     signals.staged.wait(0);
+    const QueryTransform<T, kLanes> transform(p);
     for_each_claim([&](const Claim& claim, unsigned n) {
-      if (!wait_for_claim(n + 1)) return ptx::finish_copies();
+      const auto bring_gate = [&] {
+        if (!p.gate.data) return;
+        copy_gate<32>(claim, first_row, first_row, gate_tile());
+        signals.gate_landed.arrive_after_copies();
+      };
+      if (!wait_for_claim(n + 1)) {
+        bring_gate();
+        return ptx::finish_copies();
+      }
       const Claim& next = signals.claims[n + 1];
       copy_queries<32>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
-      finish_queries<T, 32, kLanes, 1>(p, next.tile, first_row, tiles.rows[n + 1]);
+      // Any sooner, the gate would delay Q and its angles; any later, a short item would wait.
+      transform.template finish<32, 1>(next.tile, first_row, tiles.rows[n + 1], Nothing{},
+                                       bring_gate);
       ptx::fence_async_proxy();
       signals.rows.filled(n + 1).arrive();
       signals.rows.wait_until_released(n);
-      if (p.gate.data) bring_gate(next, first_row);
       store_rows<32>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
     });
   }
@@ -326,9 +316,11 @@ struct Prefill {
     };
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
-      if (claim.tile.rows > 0)
-        finish_queries<T, kStagedRows, kLanes>(p, claim.tile, first_row, tiles.rows[n], 0,
+      if (claim.tile.rows > 0) {
+        const QueryTransform<T, kLanes> transform(p);
+        transform.template finish<kStagedRows>(claim.tile, first_row, tiles.rows[n],
                                                wait_for_angles);
+      }
       if (!is_guess) return true;
       if (kHasPorters) signals.staged.arrive();
       if (!wait_for_claim(n)) return false;
@@ -464,7 +456,7 @@ struct Prefill {
       start_output();
       float factors[2];
       rows.finish(p, tile, claim.kv_head, first_row, factors);
-      retire_queries();
+      if (!is_gated || kHasPorters) retire_queries();
       // With a wait in each branch, nvcc 13.0 would keep a wide head's output in memory.
       if (!kHasPorters) finish_output();
       if (!is_gated) {
@@ -520,7 +512,6 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     if (warp == 1) return kernel.load_values(values);
     if (warp == 2) return kernel.claim_items();
     if (lane_index() == 0) signals.prepared.arrive();
-    if constexpr (Kernel::kHasPorters) kernel.bring_first_gate();
   } else if (Kernel::kHasPorters && warp_index() < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
     if constexpr (Kernel::kHasPorters) kernel.carry_rows((warp_index() - 4) * 32);

@@ -118,7 +118,7 @@ int most_finding_blocks(const Device& device) {
 
 // With finders, each multiprocessor gets one block, since each block reads all the ids. If its
 // share is too large for a run even in two turns, it takes several runs.
-Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
+Runs shape_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
   Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0};
   while (kPartWidth << runs.lanes_log2 < greater(p.head_size, p.value_size)) ++runs.lanes_log2;
   const int lanes = 1 << runs.lanes_log2;
@@ -146,6 +146,13 @@ Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& devic
       resize(round_up(share_in(1), 2 * warp_heads), 2))
     return runs;
   for (int rounds = 2; !resize(share_in(rounds), 1);) ++rounds;
+  return runs;
+}
+
+Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
+  Runs runs = shape_runs(p, appends, has_finders, device);
+  runs.count = ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
+  runs.blocks = has_finders ? lesser(runs.count, most_finding_blocks(device)) : runs.count;
   return runs;
 }
 
@@ -191,9 +198,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
 
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on,
                     uint64_t* new_flags) {
-  Runs runs = plan_runs(p, append, new_flags, on.device);
-  runs.count = ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
-  runs.blocks = runs.finders ? lesser(runs.count, most_finding_blocks(on.device)) : runs.count;
+  const Runs runs = plan_runs(p, append, new_flags, on.device);
   const bool loops = runs.blocks < runs.count;
   const int threads = runs.threads();
   const int wanted = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, threads) : 0);

@@ -21,6 +21,7 @@ CASES = {
     "prompt-ids": Case("dense", PROMPT, dim=128, **GATHERED),
     "prompt-d64-ids": Case("paged", PROMPT, **GATHERED),
     "prompt-d256-ids": Case("paged", PROMPT, dim=256, **GATHERED),
+    "prompt-runs-ids": Case("dense", ((0, 2000),), heads=(16, 16), dim=128, window=40, **GATHERED),
     "prompt-many-ids": Case("dense", ((0, 4200),), **GATHERED),
     "prompt-d128-many-ids": Case("dense", ((0, 4200),), dim=128, **GATHERED),
     "prompt-d256": Case("paged", PROMPT, dim=256),
@@ -59,7 +60,8 @@ def chained(node, bindings, device):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_a_chain_of_nodes_equals_the_nodes_one_by_one(case, device):
-    node = build(case.but(heads=(2, 2), rotary=64))
+    kv_heads = case.heads[1]
+    node = build(case.but(heads=(kv_heads, kv_heads), rotary=64))
     session, bindings, expected = node.session(device), [], []
     for i in range(LINKS):
         changes = dict.fromkeys(FED, expected[-1]["output"]) if i else {}

@@ -188,6 +188,12 @@ ORTOPS_DEVICE float exp2(float x) {
   return x;
 }
 
+// Of a normal number. A division would spend five more instructions on the others.
+ORTOPS_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // As exact as a 16-bit result: the relative error is at most 2^-11.
 ORTOPS_DEVICE float tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
