@@ -99,10 +99,12 @@ ORTOPS_DEVICE void stage_column(const Job& p, const Prompts& prompts, const Read
                                 BySlot target, int turn, int turns) {
   for (int t = 0; t < prompts.counters->tiles;) {
     const RowTile& longest = prompts.tiles[t];
-    const Sequence s = longest.sequence;
+    // The list has the first slot of the copy, in place of the cache's.
+    const int first_staged = longest.sequence.first_slot;
+    const Sequence s = read_lengths(p, longest.sequence.index);
     t += longest.first_row / prompts.tile_rows + 1;
     const KeyRange keys = keys_in_use(p, s);
-    const int skipped = (turn + turns - (s.first_slot + keys.begin) % turns) % turns;
+    const int skipped = (turn + turns - (first_staged + keys.begin) % turns) % turns;
 #pragma unroll 1
     for (int first = keys.begin + skipped; first < keys.end; first += kKeysInFlight * turns) {
       int slots[kKeysInFlight];
@@ -117,7 +119,7 @@ ORTOPS_DEVICE void stage_column(const Job& p, const Prompts& prompts, const Read
 #pragma unroll
       for (int i = 0; i < kKeysInFlight; ++i) {
         if (slots[i] == kNoSlot) continue;
-        store_chunk(&target.at<Chunk>(s.first_slot + first + i * turns), reader.convert(stored[i]));
+        store_chunk(&target.at<Chunk>(first_staged + first + i * turns), reader.convert(stored[i]));
       }
     }
   }

@@ -149,7 +149,7 @@ class _Builder:
 class _Dense(_Builder):
     def node(self):
         case = self.case
-        batch, width = len(case.lengths), int(case.counts.max(initial=1))
+        batch, width = len(case.lengths), int(case.counts.max(initial=1)) + case.padding
         rows, total = self.sizes(width)
         self.add_activations(batch, width)
         self.inputs |= {"seqlens_k": case.totals - 1, "total_sequence_length": ints(total)}

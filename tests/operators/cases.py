@@ -56,6 +56,7 @@ class Case:
 
     # Dense only
     query_seqlens: bool = True
+    padding: int = 0  # tokens after the longest sequence
     shared_kv: bool = False
     window_rows: int = 0  # rows of a window-sized cache
     key_mask: str = ""  # "left" or "holes"

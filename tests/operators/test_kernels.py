@@ -295,6 +295,16 @@ PREFILL = {
         both(cache, CHUNK, cache=cache, dim=128, rotary=128, per_channel=channels, poison=True)
         for cache, channels in (("int8", "kv"), ("fp8", ""), ("int4", "v"))
     ),
+    **each(  # a prompt's dequantized keys lie in other slots than its codes
+        one("dense", f"{cache}-{name}", lengths, cache=cache, heads=(4, 2), **more)
+        for cache in ("int8", "fp8", "int4")
+        for name, lengths, more in (
+            ("batch", CHUNKS, {}),
+            ("first", prompts(150, 40), {"query_seqlens": False, "padding": 9}),
+            ("window", CHUNK, {"window": 100, "poison": True}),
+            ("window-cache", CHUNK, {"window": 100, "window_rows": 128}),
+        )
+    ),
     **one("paged", "uint4", CHUNK, cache="uint4", dim=128, rotary=128),
     **one("paged", "uint8-fp32", CHUNKS, cache="uint8", group=16, params="fp32", dtype="fp16"),
     **one("paged", "fp8-groups", CHUNK, cache="float8e4m3fn", v_group=("uint4", 8), dim=72),
@@ -390,6 +400,7 @@ def test_decode(case, device):
 PREFILL_GRID = grid(
     PREFILL,
     "dense-d128 paged-d64 paged-d256 paged-block1 dense-holes-nan paged-int8 paged-mrope "
+    "dense-int8-batch "
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
     "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-turns-7 paged-ids-checked-ahead "
     "paged-ids-rounds-read-only "

@@ -29,13 +29,31 @@ class Draws:
     def between(self, low, high):
         return self.draw(st.integers(low, high))
 
+    def head_size(self):
+        return self.pick(*HEAD_SIZES)
+
+    def lengths(self):
+        most_new, most_cached = self.pick((3, 40), (1, 300), (20, 70), (70, 20))
+        count = self.pick(1, 2, 4)
+        return [(self.between(0, most_cached), self.between(0, most_new)) for _ in range(count)]
+
+
+class PromptDraws(Draws):
+    """Steps that reach the prompt kernels, which the others seldom do."""
+
+    def head_size(self):
+        return self.pick(64, 128, 8, 80, 256)
+
+    def lengths(self):
+        count = self.pick(2, 1, 3)
+        return [(self.between(0, 200), self.pick(130, 161, 129, 200, 3)) for _ in range(count)]
+
 
 def attention(d, layout, dtype):
     """Shapes, mask and scores: what every operator has."""
-    dim = d.pick(*HEAD_SIZES)
+    dim = d.head_size()
     kv_heads = d.pick(1, 2, 3) if dim <= 128 else 1
-    most_new, most_cached = d.pick((3, 40), (1, 300), (20, 70), (70, 20))
-    lengths = [(d.between(0, most_cached), d.between(0, most_new)) for _ in range(d.pick(1, 2, 4))]
+    lengths = d.lengths()
     causal = d.pick(True, True, False)
     return Case(
         layout,
@@ -186,8 +204,8 @@ def backward(d, dtype):
 
 
 @st.composite
-def cases(draw, family, dtype):
-    return family(Draws(draw), dtype)
+def cases(draw, family, dtype, draws):
+    return family(draws(draw), dtype)
 
 
 FAMILIES = [
@@ -199,6 +217,16 @@ FAMILIES = [
 
 @pytest.mark.parametrize(("family", "dtype"), FAMILIES)
 def test_matches_the_reference(family, dtype, device):
+    check_draws(family, dtype, device, Draws)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("family", [dense, paged, grouped, read_only, ragged])
+def test_prompts_match_the_reference(family, dtype, gpu):
+    check_draws(family, dtype, gpu, PromptDraws)
+
+
+def check_draws(family, dtype, device, draws):
     find = gradient_mismatches if family is backward else forward_mismatches
     failures = []
 
@@ -211,7 +239,7 @@ def test_matches_the_reference(family, dtype, device):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @given(cases(family, dtype))
+    @given(cases(family, dtype, draws))
     def explore(case):
         line = verdict(case, device, find)
         # GPU time is dear: there, list the failures instead of shrinking the first.
