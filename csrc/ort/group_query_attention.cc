@@ -228,7 +228,8 @@ class GroupQueryAttention final : public Kernel {
       p.bias = score_tensor(bias.data, expected);
     }
     if (p.bias.data || scores_ != kNoScores) limit = std::min(limit, step.total);
-    p.max_keys = std::min(limit, step.working_rows);
+    // A first prompt sees only itself, however large its cache is.
+    p.max_keys = std::min(limit, p.lengths.first_prompt ? step.queries : step.working_rows);
   }
 
   static ScoreTensor score_tensor(void* data, const Shape& shape) {
