@@ -95,6 +95,11 @@ struct NewSource {
         value(layout.locate(p.new_value.data, p.new_value.index(token, head),
                             valid && p.new_value.data ? p.value_size : 0)) {}
 
+  ORTOPS_DEVICE void prefetch() const {
+    key.prefetch();
+    value.prefetch();
+  }
+
   HeadLayout layout;
   int head;
   PartSource key, value;

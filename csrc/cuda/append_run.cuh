@@ -49,31 +49,24 @@ struct Share {
     real = runs.appends && token < p.lengths.tokens;
   }
 
+  ORTOPS_DEVICE void prefetch(const Problem& p) const {
+    if (real && is_early(p, token)) prefetch_new_head(p, token, head, part);
+  }
+
+  ORTOPS_DEVICE NewSource source(const Problem& p, const Runs& runs) const {
+    return NewSource(p, token, head, part, runs.lanes(), real);
+  }
+
   int token, head, part;
   bool real;
 };
 
-ORTOPS_DEVICE NewSource source_of(const Problem& p, const Runs& runs, const Share& own) {
-  return NewSource(p, own.token, own.head, own.part, runs.lanes(), own.real);
-}
-
-// Waits for the previous kernel, with the addresses ready, and starts the loads.
-template <class T, Format kFormat>
-ORTOPS_DEVICE NewPart<T, kFormat> begin_append(const Problem& p, const Runs& runs,
-                                               const Share& own) {
-  const NewSource source = source_of(p, runs, own);
-  if (is_early(p, own.token)) {
-    source.key.prefetch();
-    source.value.prefetch();
-  }
-  ptx::begin_kernel();
-  return NewPart<T, kFormat>(p, source);
-}
-
 template <class T, Format kFormat>
 ORTOPS_DEVICE void append_alone(const Job& p, const Runs& runs, unsigned run) {
   const Share own(p, runs, run, threadIdx.x);
-  auto part = begin_append<T, kFormat>(p, runs, own);
+  own.prefetch(p);
+  ptx::begin_kernel();
+  NewPart<T, kFormat> part(p, own.source(p, runs));
   const Sequence s = own.real ? owner_of(p, own.token) : Sequence{};
   const int query = own.token - s.first_token;
   const bool owned = owns(s, own.token);
@@ -117,11 +110,14 @@ ORTOPS_DEVICE bool append_as_found(const Job& p, const Runs& runs, unsigned run,
                                    uint64_t* new_flags, const Findings& found) {
   const unsigned thread = threadIdx.x - runs.finders, threads = blockDim.x - runs.finders;
   const Share first(p, runs, run, thread), second(p, runs, run, thread + threads);
-  if (kTurns == 2 && second.real && is_early(p, second.token))
-    prefetch_new_head(p, second.token, second.head, second.part);
-  auto part = begin_append<T, kFormat>(p, runs, first);
+  if (kTurns == 2) second.prefetch(p);
+  // With so many warps, finding the addresses takes time, so that comes before the wait.
+  const NewSource source = first.source(p, runs);
+  if (is_early(p, first.token)) source.prefetch();
+  ptx::begin_kernel();
+  NewPart<T, kFormat> part(p, source);
   const bool is_suspect = checks_ids && sees_bad_id(p, thread, threads);
-  NewPart<T, kFormat> next(p, source_of(p, runs, second));  // unused with one turn
+  NewPart<T, kFormat> next(p, second.source(p, runs));  // unused with one turn
   part.normalize();
   const bool has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
   if (has_bad_id) flag_sequences(p, new_flags, thread, threads);

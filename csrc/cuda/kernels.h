@@ -58,10 +58,9 @@ struct Prompts {
   RowTile* tiles = nullptr;
   Counters* counters = nullptr;
   int heads_per_pass = 0;
-  bool is_sorted = false;  // the items are one prompt's, in one pass: the longest come first
-  int paired_blocks = 0;   // of a sorted list on Hopper: those that can expect a second item
 
-  // The problem's caches, or their dequantized copies, in which key j is at first_slot + j.
+  // The problem's caches, or their dequantized copies, in which key j is at a tile's first_slot +
+  // j.
   Cache key;
   Cache value;
   int staged_slots = 0;

@@ -1,4 +1,4 @@
-// Prompts on Hopper. Blocks are persistent and claim items from the list in prompts.cuh.
+// Prompts on Hopper. Blocks are persistent, and claim items as deal.cuh says.
 //
 // In the first warpgroup, one warp claims, one loads K and one V. Each math warpgroup owns 64 rows,
 // and they take turns at the tensor cores: one finds a tile's exponentials during another's two
@@ -7,8 +7,7 @@
 //
 // With short tiles a block has one item of 64 rows, and its second warpgroup assists the first.
 
-#include <algorithm>
-
+#include "cuda/deal.cuh"
 #include "cuda/lean.cuh"
 #include "cuda/products_sm90.cuh"
 #include "cuda/prompts.cuh"
@@ -46,6 +45,7 @@ struct Prefill {
   static constexpr int kKeys = kWidth <= 192 ? 128 : 80;
   static constexpr int kStages = kWidth <= 64 ? 4 : 2;
   static constexpr bool kHasPorters = kWidth == 128 && !kIsShort;
+  static constexpr bool kPrefetchesRows = !kHasPorters && !kIsShort;  // for the math warps
   static constexpr int kGroups = kIsShort ? 2 : kRows / 64;
   static constexpr int kStagedRows = kRows / kGroups / 4;  // of Q, by a math warp
   static constexpr int kFirstMathWarp = kHasPorters ? 8 : 4;
@@ -61,6 +61,9 @@ struct Prefill {
   static constexpr int kLanes = width_bucket(kWidth) / kPartWidth;
   // An item is claimed when the one before has this many tiles left to load, in time for its Q.
   static constexpr int kLeadTiles = kHasPorters ? 6 : 1;
+  static constexpr int kGateLeadTiles = 4;  // the same for a gate's prefetch, without porters
+  // Porters hide most of the work between two items, but need time for it themselves.
+  static constexpr ItemCosts kCosts = kHasPorters ? ItemCosts{224, 448} : ItemCosts{424, 0};
   // The others find new maxima while they wait for the product with V. Wider heads lack the
   // registers, and a short tile has no other warpgroup to fill that wait.
   static constexpr bool kTriesOldMaxima = kWidth <= 128 && !kIsShort;
@@ -87,10 +90,9 @@ struct Prefill {
     RingBarriers<kStages, 1> keys, values;
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
-    Barrier nearly_loaded, edge_landed, gate_landed;
-    Barrier staged;    // the first Q is in, if the guess was right
-    Barrier prepared;  // the previous kernel has ended
-    Barrier started;   // the first K is in; until then other loads would only delay it
+    Barrier nearly_loaded, gate_due, edge_landed, gate_landed;
+    Barrier staged;   // the first Q is in, if the guess was right
+    Barrier started;  // the first K is in; until then other loads would only delay it
 
     ORTOPS_DEVICE void init() {
       keys.init(1, kRows / 16);
@@ -98,16 +100,17 @@ struct Prefill {
       claimed.init(1, kWarps - 2);
       rows.init(kWarpgroup, kGroups * 4);
       nearly_loaded.init(1);
+      gate_due.init(1);
       edge_landed.init(1);
       gate_landed.init(kWarpgroup);
       started.init(1);
       staged.init(kGroups * kWarpgroup);
-      prepared.init(1);
     }
   };
 
   const Job& p;
   const Prompts& prompts;
+  const Deal& deal;
   Tiles& tiles;
   Signals& signals;
 
@@ -142,24 +145,10 @@ struct Prefill {
     for_each_claim([&](unsigned n) { return wait_for_claim(n); }, body);
   }
 
-  // The first blocks start while `prepare` still runs, so they get the places with two items.
-  ORTOPS_DEVICE unsigned place_in_list() const {
-    const unsigned paired = prompts.paired_blocks;
-    return blockIdx.x - paired + (blockIdx.x < paired ? gridDim.x : 0);
-  }
-
-  // Short items claim their successors as they start, and so in no useful order. In a sorted list,
-  // the second item is therefore fixed too: the longer the first, the shorter the second.
-  ORTOPS_DEVICE unsigned claim_index(unsigned n) const {
-    const unsigned fixed = prompts.is_sorted ? 2 : 1;
-    if (n >= fixed) return fixed * gridDim.x + atomicAdd(&prompts.counters->claimed, 1);
-    return n == 0 ? place_in_list() : 2 * gridDim.x - 1 - place_in_list();
-  }
-
   ORTOPS_DEVICE void claim_items() {
     // Beside the count, the other lanes read the likely first tile, which brings it to L1.
-    const RowTile& likely =
-        prompts.tiles[lesser<int>(place_in_list() / prompts.heads_per_pass, prompts.max_tiles - 1)];
+    const RowTile& likely = prompts.tiles[lesser<int>(
+        deal.likely_first_item() / prompts.heads_per_pass, prompts.max_tiles - 1)];
     const int* word = lane_index() == 0   ? &prompts.counters->tiles
                       : lane_index() == 1 ? &likely.sequence.index
                                           : &likely.keys.end;
@@ -168,18 +157,18 @@ struct Prefill {
       Claim& claim = signals.claims[n];
       signals.claimed.wait_until_free(n);
       if (lane_index() == 0) {
-        const Item item = item_at(prompts, claim_index(n), count);
+        const Item item =
+            item_at(prompts, deal.take_item(n, count, &prompts.counters->claimed), count);
         claim = {prompts.tiles[item.tile], item.kv_head};
         signals.claimed.filled(n).arrive();
       }
       __syncwarp();
-      const bool more = claim.kv_head < p.kv_heads;
-      // What the math warps read next: this Q, and the ending item's gate.
-      if (!kIsShort && !kHasPorters && n > 0) {
-        if (more) prefetch_heads(p.query, claim);
-        if (p.gate.data) prefetch_heads(p.gate, signals.claims[n - 1]);
+      if (claim.kv_head >= p.kv_heads) return;
+      if (kPrefetchesRows && n > 0) prefetch_heads(p.query, claim);
+      if (kPrefetchesRows && p.gate.data) {
+        signals.gate_due.wait(n);
+        prefetch_heads(p.gate, claim);
       }
-      if (!more) return;
       signals.nearly_loaded.wait(n);
       __syncwarp();
     }
@@ -209,9 +198,13 @@ struct Prefill {
         signals.keys.wait_until_free(use);
         if (lane_index() == 0) signals.visible[use] = load.visible;
         load.start(tiles.keys[use], claim.kv_head, signals.keys.filled(use));
-        const int lead =
-            greater(end_of(claim.tile) - 1 - kLeadTiles * kKeys, claim.tile.keys.begin);
-        if (lane_index() == 0 && key <= lead && lead < key + kKeys) signals.nearly_loaded.arrive();
+        const auto announce = [&](int tiles_left, Barrier& barrier) {
+          const int due =
+              greater(end_of(claim.tile) - 1 - tiles_left * kKeys, claim.tile.keys.begin);
+          if (lane_index() == 0 && key <= due && due < key + kKeys) barrier.arrive();
+        };
+        if (kPrefetchesRows) announce(kGateLeadTiles, signals.gate_due);
+        announce(kLeadTiles, signals.nearly_loaded);
         if (use > 0) continue;
         signals.keys.wait_until_full(0);
         if (lane_index() == 0) signals.started.arrive();
@@ -240,10 +233,12 @@ struct Prefill {
     });
   }
 
+  // Beside Q, the gate would push other data out of L2, except in a step with short tiles.
   template <int kCount, class Target>
   ORTOPS_DEVICE void copy_gate(const Claim& claim, int first_row, int target_row, Target& target) {
-    copy_rows<kCount>(RowPlaces(p, p.gate, claim.tile, claim.kv_head, first_row), p.value_size,
-                      target_row, target);
+    copy_rows<kCount, /*kReadOnce=*/!kIsShort>(
+        RowPlaces(p, p.gate, claim.tile, claim.kv_head, first_row), p.value_size, target_row,
+        target);
   }
 
   // A porter has 32 rows. During an item it brings the next one's Q and this one's gate, and
@@ -294,7 +289,7 @@ struct Prefill {
       s = read_lengths(p, 0);
     }
     const int count = tile_count(p, s, kRows);
-    const Item item = item_at(prompts, place_in_list(), count);
+    const Item item = item_at(prompts, deal.likely_first_item(), count);
     if (item.kv_head >= p.kv_heads) return {};
     return {nth_tile(p, s, kRows, count, item.tile), item.kv_head};
   }
@@ -312,7 +307,7 @@ struct Prefill {
   // running it.
   ORTOPS_DEVICE bool stage_own_queries(unsigned n, int first_row, Claim claim) {
     const auto wait_for_angles = [&] {
-      if (prompts.gathered_in_prepare) signals.prepared.wait(0);
+      if (prompts.gathered_in_prepare) ptx::wait_for_previous_kernel();
     };
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
@@ -482,7 +477,7 @@ struct Prefill {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     prefill_sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ Prompts prompts,
-                        const __grid_constant__ CacheMap keys,
+                        const __grid_constant__ Deal deal, const __grid_constant__ CacheMap keys,
                         const __grid_constant__ CacheMap values) {
   using Signals = typename Kernel::Signals;
   alignas(Signals) __shared__ uint8_t signal_bytes[sizeof(Signals)];
@@ -501,7 +496,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   if (threadIdx.x < kOtherThreads) ptx::sync_barrier(0, kOtherThreads);
 
   const Job& p = as_known<Kernel::kFacts>(job);
-  Kernel kernel{p, prompts, shared_storage<typename Kernel::Tiles>(), signals};
+  Kernel kernel{p, prompts, deal, shared_storage<typename Kernel::Tiles>(), signals};
   // The tests agree, but the first puts the loaders' code first, which only a lean kernel gains by.
   // Each role finds its warp anew. One number for all would be spilled.
   if (Kernel::kFacts ? uniform(threadIdx.x >= kWarpgroup) != 1 : warp_index() < 4) {
@@ -511,7 +506,6 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     if (warp == 0) return kernel.load_keys(keys);
     if (warp == 1) return kernel.load_values(values);
     if (warp == 2) return kernel.claim_items();
-    if (lane_index() == 0) signals.prepared.arrive();
   } else if (Kernel::kHasPorters && warp_index() < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
     if constexpr (Kernel::kHasPorters) kernel.carry_rows((warp_index() - 4) * 32);
@@ -524,15 +518,12 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
 }
 
 template <class Kernel>
-void launch_kernel(const Job& p, Prompts prompts, const Context& on) {
+void launch_kernel(const Job& p, const Prompts& prompts, const Context& on) {
   const int blocks =
       lesser<int64_t>(int64_t{prompts.max_tiles} * p.kv_heads, on.device.multiprocessors);
-  if (prompts.is_sorted) {
-    const int64_t tiles = ceil_div(p.lengths.tokens * p.group_size, Kernel::kRows);
-    prompts.paired_blocks = std::clamp<int64_t>(tiles * p.kv_heads - blocks, 0, blocks);
-  }
   launch(prefill_sm90_kernel<Kernel>, {dim3(blocks), Kernel::kWarps * 32, Kernel::shared_bytes(p)},
-         on, p, prompts, map_cache(p, prompts.key, prompts.staged_slots, Kernel::kKeys),
+         on, p, prompts, Deal(p, prompts, blocks, Kernel::kCosts),
+         map_cache(p, prompts.key, prompts.staged_slots, Kernel::kKeys),
          map_cache(p, prompts.value, prompts.staged_slots, Kernel::kKeys));
 }
 

@@ -178,7 +178,6 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
   prompts.tiles = on.scratch<RowTile>(prompts.max_tiles);
   prompts.counters = on.scratch<Prompts::Counters>(1);
   prompts.heads_per_pass = plan.heads_per_pass;
-  prompts.is_sorted = p.lengths.batch == 1 && plan.heads_per_pass == p.kv_heads;
   prompts.key = p.key;
   prompts.value = p.value;
   prompts.staged_slots = plan.staged_slots;

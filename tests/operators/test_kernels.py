@@ -221,6 +221,16 @@ PREFILL = {
         one("dense", f"sorted-{n}-d{d}", prompts(n), heads=(32, 8), dim=d, rotary=64, **BLOCK)
         for n, d in ((600, 72), (1100, 72), (560, 200))
     ),
+    **each(  # a little over two: some blocks get a pair, and the others share the rest
+        one(layout, f"paired-{name}", lengths, heads=heads, tight=True, **more)
+        for layout, name, lengths, heads, more in (
+            ("dense", "d8", prompts(830), (64, 8), {"dim": 8, "query_seqlens": False}),
+            ("dense", "d136", prompts(560), (64, 8), {"dim": 136, "gate": True}),
+            ("paged", "g7", ((30, 1300),), (28, 4), {"dim": 72, "rotary": 64, **BLOCK}),
+            ("dense", "padded", prompts(500), (32, 8), {"dim": 72, "padding": 600}),
+            ("dense", "barely-padded", prompts(1080), (32, 8), {"dim": 72, "padding": 60}),
+        )
+    ),
     **one("dense", "sorted-softcap", prompts(600), heads=(32, 8), dim=72, softcap=3.0, gate=True),
     **one("paged", "sorted-g7", prompts(700), heads=(28, 4), dim=72, rotary=64, **BLOCK),
     **each(
