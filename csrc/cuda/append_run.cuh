@@ -2,8 +2,8 @@
 //
 // As a rule, each thread finds its own slot and angles. A short step's `position_ids` are still
 // unchecked and ungathered, which is too much to repeat for every head. The block's first threads
-// are then finders: a warp finds the tokens' slots, and the next ones their angles. Such a block
-// may take several runs, and checks the ids in its first.
+// are then finders: a warp finds the tokens' slots, and the next ones their angles. The others take
+// the run in turns, and check the ids in their first.
 #pragma once
 
 #include "cuda/append.cuh"
@@ -20,23 +20,26 @@ struct Runs {
   int lanes_log2;   // for a head
   int heads;        // in a run
   int finders;
-  int turns = 1;  // the heads that a thread has a part of
-  int count = 0;
-  int blocks = 0;  // fewer than `count` only with finders
+  int turns = 1;       // the heads that a thread has a part of
+  bool loops = false;  // some thread or finder has more than one thing to do
 
-  int threads() const { return finders + (heads << lanes_log2) / turns; }
-  ORTOPS_DEVICE unsigned lanes() const { return 1 << lanes_log2; }
+  int threads() const { return finders + round_up(ceil_div<int>(parts(), turns), 32); }
+  ORTOPS_SHARED unsigned lanes() const { return 1 << lanes_log2; }
+  ORTOPS_SHARED unsigned parts() const { return heads << lanes_log2; }
   ORTOPS_DEVICE int first_token(unsigned run) const { return run * heads / token_heads; }
 };
 
+// For each token of a run.
 struct Findings {
+  static constexpr int kMostParts = 1024;  // counting one head of each token
+
   struct Target {
     int sequence;
     int slot;
   };
 
-  Target targets[kSlotFinders];
-  Chunk angles[2][kMostAngleFinders];
+  Target targets[kMostParts];
+  Chunk angles[2][kMostParts];
 };
 
 // What a thread appends: one part of one head.
@@ -78,62 +81,78 @@ ORTOPS_DEVICE void append_alone(const Job& p, const Runs& runs, unsigned run) {
   part.write(slot);
 }
 
-template <class T>
+template <class T, bool kLoops>
 ORTOPS_DEVICE void find_for_run(const Job& p, const Prompts& prompts, const Runs& runs,
                                 unsigned run, Findings& found) {
-  const bool finds_slot = threadIdx.x < kSlotFinders;
   const unsigned thread = threadIdx.x - kSlotFinders;
-  const int part = thread & (runs.lanes() - 1);
-  const int token = runs.first_token(run) + (finds_slot ? threadIdx.x : thread >> runs.lanes_log2);
-  const bool in_run = token < p.lengths.tokens && token * runs.token_heads < (run + 1) * runs.heads;
+  const int part = thread & (runs.lanes() - 1), first = runs.first_token(run);
+  const auto in_run = [&](int token) {
+    return token < p.lengths.tokens && token * runs.token_heads < (run + 1) * runs.heads;
+  };
   const HeadTransform<T> transform(p, Norm{}, part, runs.lanes());
   ptx::begin_kernel();
 
-  if (finds_slot) {
-    const Sequence s = in_run ? owner_of(p, token, /*checks_ids=*/false) : Sequence{};
-    const bool writes = runs.appends && owns(s, token);
-    found.targets[threadIdx.x] = {s.index,
-                                  writes ? write_slot(p, s, token - s.first_token) : kNoSlot};
+  if (threadIdx.x < kSlotFinders) {
+#pragma unroll 1
+    for (int token = first + threadIdx.x; in_run(token); token += kSlotFinders) {
+      const Sequence s = owner_of(p, token, /*checks_ids=*/false);
+      const bool writes = runs.appends && owns(s, token);
+      found.targets[token - first] = {s.index,
+                                      writes ? write_slot(p, s, token - s.first_token) : kNoSlot};
+      if (!kLoops) break;
+    }
+    __syncwarp();
   } else {
-    const HeadPart angles = transform.angles(TableRows(p, Sequence{}, token, in_run));
-    found.angles[0][thread] = angles.chunks[0];
-    found.angles[1][thread] = angles.chunks[1];
-    if (prompts.cos && in_run && transform.turns()) keep_angles(p, prompts, token, part, angles);
+#pragma unroll 1
+    for (unsigned at = thread;; at += kMostAngleFinders) {
+      const int token = first + (at >> runs.lanes_log2);
+      const bool real = in_run(token);
+      if (kLoops && !__any_sync(kAllLanes, real)) break;
+      const HeadPart angles = transform.angles(TableRows(p, Sequence{}, token, real));
+      found.angles[0][at] = angles.chunks[0];
+      found.angles[1][at] = angles.chunks[1];
+      if (prompts.cos && real && transform.turns()) keep_angles(p, prompts, token, part, angles);
+      if (!kLoops) break;
+    }
   }
   ptx::any_at_barrier(0, blockDim.x, false);
 }
 
-// The threads after the finders check the ids while they wait, and say whether one is bad. Loads
-// return in order, so those of a second turn come after the ids.
-template <class T, Format kFormat, int kTurns>
-ORTOPS_DEVICE bool append_as_found(const Job& p, const Runs& runs, unsigned run, bool checks_ids,
+// The threads after the finders. They check the ids while they wait for their first parts.
+template <class T, Format kFormat, bool kLoops>
+ORTOPS_DEVICE void append_as_found(const Job& p, const Runs& runs, unsigned run,
                                    uint64_t* new_flags, const Findings& found) {
   const unsigned thread = threadIdx.x - runs.finders, threads = blockDim.x - runs.finders;
-  const Share first(p, runs, run, thread), second(p, runs, run, thread + threads);
-  if (kTurns == 2) second.prefetch(p);
-  // With so many warps, finding the addresses takes time, so that comes before the wait.
-  const NewSource source = first.source(p, runs);
-  if (is_early(p, first.token)) source.prefetch();
-  ptx::begin_kernel();
-  NewPart<T, kFormat> part(p, source);
-  const bool is_suspect = checks_ids && sees_bad_id(p, thread, threads);
-  NewPart<T, kFormat> next(p, second.source(p, runs));  // unused with one turn
-  part.normalize();
-  const bool has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
-  if (has_bad_id) flag_sequences(p, new_flags, thread, threads);
+#pragma unroll 1
+  for (unsigned at = thread + threads; kLoops && at < runs.parts(); at += threads)
+    Share(p, runs, run, at).prefetch(p);
 
-  const auto finish = [&](const Share& own, auto& normalized) {
-    const int nth = own.token - runs.first_token(run), at = nth * runs.lanes() + own.part;
+  const int first_token = runs.first_token(run);
+  bool has_bad_id = false;
+  unsigned at = thread;
+#pragma unroll 1
+  do {
+    const bool is_first = at == thread;
+    const Share own(p, runs, run, at);
+    // With so many warps, finding the addresses takes time, so that comes before the wait.
+    const NewSource source = own.source(p, runs);
+    if (is_first) {
+      if (is_early(p, own.token)) source.prefetch();
+      ptx::begin_kernel();
+    }
+    NewPart<T, kFormat> part(p, source);
+    const bool is_suspect = is_first && sees_bad_id(p, thread, threads);
+    part.normalize();
+    if (is_first) {
+      has_bad_id = ptx::any_at_barrier(0, blockDim.x, is_suspect);
+      if (has_bad_id) flag_sequences(p, new_flags, thread, threads);
+    }
+
+    const int nth = own.token - first_token, place = nth * runs.lanes() + own.part;
     const Findings::Target target = found.targets[nth];
-    normalized.rotate({{found.angles[0][at], found.angles[1][at]}});
-    normalized.write(has_bad_id && new_flags[target.sequence] ? kNoSlot : target.slot);
-  };
-  finish(first, part);
-  if constexpr (kTurns == 2) {
-    next.normalize();
-    finish(second, next);
-  }
-  return has_bad_id;
+    part.rotate({{found.angles[0][place], found.angles[1][place]}});
+    part.write(!own.real || (has_bad_id && new_flags[target.sequence]) ? kNoSlot : target.slot);
+  } while (kLoops && (at += threads) < runs.parts());
 }
 
 }  // namespace ortops::cuda

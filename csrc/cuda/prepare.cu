@@ -4,6 +4,8 @@
 // In a short step it does the work of `positions` too. No block can wait for another, so each reads
 // all the ids.
 
+#include <algorithm>
+
 #include "cuda/append_run.cuh"
 #include "cuda/lean.cuh"
 #include "cuda/prompts.cuh"
@@ -14,7 +16,6 @@ namespace {
 
 constexpr int kThreadsAlone = 128;
 constexpr int kMostThreads = 1024;
-constexpr int kMostThreadsWithTwoTurns = 896;
 constexpr int kMostBesideRuns = 4;  // blocks that list and clear, where runs have finders
 
 struct Preparation {
@@ -24,7 +25,7 @@ struct Preparation {
 };
 
 union Shared {
-  Findings found[2];  // in turn, so that finders can be a run ahead
+  Findings found;
   ListedPrompt listed[kMostThreads];
 };
 
@@ -52,8 +53,7 @@ ORTOPS_DEVICE void list_or_clear(const Job& p, const Prompts& prompts, int block
 }
 
 // The first block lists, the next ones clear, and the rest append.
-template <class T, Format kFormat, bool kHasFinders, int kRegisters, int kTurns, bool kLoops,
-          unsigned kFacts>
+template <class T, Format kFormat, bool kHasFinders, int kRegisters, bool kLoops, unsigned kFacts>
 __global__ void __maxnreg__(kRegisters)
     prepare_kernel(const __grid_constant__ Job job, const __grid_constant__ Prompts prompts,
                    const Preparation todo) {
@@ -64,44 +64,27 @@ __global__ void __maxnreg__(kRegisters)
   }
   Shared& shared = shared_storage<Shared>();
   uint64_t* new_flags = kHasFinders ? todo.new_flags : nullptr;
-  const int first_run = blockIdx.x - todo.first_run_block;
-  const auto each_run = [&](auto body) {
-    if constexpr (kLoops) {
-#pragma unroll 1
-      for (int run = first_run, n = 0; run < todo.runs.count; run += todo.runs.blocks, n ^= 1)
-        body(run, shared.found[n]);
-    } else {
-      body(first_run, shared.found[0]);
-    }
-  };
-  if (first_run < 0) {
+  const int run = blockIdx.x - todo.first_run_block;
+  if (run < 0) {
     list_or_clear(p, prompts, todo.first_run_block, new_flags, shared.listed);
   } else if (!kHasFinders) {
-    append_alone<T, kFormat>(p, todo.runs, first_run);
+    append_alone<T, kFormat>(p, todo.runs, run);
   } else if (warp_index() * 32 < todo.runs.finders) {
-    each_run([&](int run, Findings& found) { find_for_run<T>(p, prompts, todo.runs, run, found); });
+    find_for_run<T, kLoops>(p, prompts, todo.runs, run, shared.found);
   } else {
-    bool checks_ids = true;  // again only where one is bad
-    each_run([&](int run, const Findings& found) {
-      if constexpr (kLoops) {
-        const Share next(p, todo.runs, run + todo.runs.blocks, threadIdx.x - todo.runs.finders);
-        if (next.real) prefetch_new_head(p, next.token, next.head, next.part);
-      }
-      checks_ids =
-          append_as_found<T, kFormat, kTurns>(p, todo.runs, run, checks_ids, new_flags, found);
-    });
+    append_as_found<T, kFormat, kLoops>(p, todo.runs, run, new_flags, shared.found);
   }
 }
 
-template <class T, bool kHasFinders, int kRegisters, int kTurns = 1, bool kLoops = false>
+template <class T, bool kHasFinders, int kRegisters, bool kLoops = false>
 auto kernel_for(const Job& p, Format cache) {
   constexpr unsigned kDense = kCommonPositions | kDenseCache;
   constexpr unsigned kPaged = kCommonPositions | kPagedCache;
   const auto any = [](auto format) {
-    return prepare_kernel<T, format.value, kHasFinders, kRegisters, kTurns, kLoops, 0>;
+    return prepare_kernel<T, format.value, kHasFinders, kRegisters, kLoops, 0>;
   };
   const auto lean = [](auto facts) {
-    return prepare_kernel<T, kFormatOf<T>, kHasFinders, kRegisters, kTurns, kLoops, facts.value>;
+    return prepare_kernel<T, kFormatOf<T>, kHasFinders, kRegisters, kLoops, facts.value>;
   };
   if (cache == Format::kInt8) return any(Constant<Format::kInt8>{});
   if (cache == Format::kInt4) return any(Constant<Format::kInt4>{});
@@ -112,47 +95,29 @@ auto kernel_for(const Job& p, Format cache) {
   return any(Constant<kFormatOf<T>>{});
 }
 
-int most_finding_blocks(const Device& device) {
-  return greater(device.multiprocessors - kMostBesideRuns, 1);
+// The most tokens that one run touches.
+int tokens_of(const Runs& runs) {
+  const bool straddles = runs.heads % runs.token_heads && runs.token_heads % runs.heads;
+  return ceil_div(straddles ? runs.heads + runs.token_heads - 1 : runs.heads, runs.token_heads);
 }
 
-// With finders, each multiprocessor gets one block, since each block reads all the ids. If its
-// share is too large for a run even in two turns, it takes several runs.
-Runs shape_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
+// With finders, each multiprocessor gets one run if the findings fit, since each reads all the ids.
+Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
   Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0};
   while (kPartWidth << runs.lanes_log2 < greater(p.head_size, p.value_size)) ++runs.lanes_log2;
-  const int lanes = 1 << runs.lanes_log2;
+  const int lanes = runs.lanes();
   runs.heads = kThreadsAlone / lanes;
   if (!has_finders) return runs;
 
-  const auto tokens_in = [&](int heads) {
-    const bool straddles = heads % runs.token_heads && runs.token_heads % heads;
-    return ceil_div(straddles ? heads + runs.token_heads - 1 : heads, runs.token_heads);
-  };
-  const int most_tokens = lesser(kSlotFinders, kMostAngleFinders / lanes);
+  const int blocks = greater(device.multiprocessors - kMostBesideRuns, 1);
+  const int share = ceil_div(p.lengths.tokens * runs.token_heads, blocks);
+  const int most = (Findings::kMostParts / lanes - 1) * runs.token_heads;
   const int warp_heads = ceil_div(32, lanes);
-  const auto share_in = [&](int rounds) {
-    const int heads = p.lengths.tokens * runs.token_heads;
-    return round_up(ceil_div(heads, most_finding_blocks(device) * rounds), warp_heads);
-  };
-  const auto resize = [&](int heads, int turns) {
-    runs.heads = heads;
-    runs.turns = turns;
-    runs.finders = kSlotFinders + round_up(tokens_in(heads) * lanes, 32);
-    const int most_threads = turns == 1 ? kMostThreads : kMostThreadsWithTwoTurns;
-    return tokens_in(heads) <= most_tokens && runs.threads() <= most_threads;
-  };
-  if (resize(greater(share_in(1), runs.heads), 1) ||
-      resize(round_up(share_in(1), 2 * warp_heads), 2))
-    return runs;
-  for (int rounds = 2; !resize(share_in(rounds), 1);) ++rounds;
-  return runs;
-}
-
-Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
-  Runs runs = shape_runs(p, appends, has_finders, device);
-  runs.count = ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
-  runs.blocks = has_finders ? lesser(runs.count, most_finding_blocks(device)) : runs.count;
+  runs.heads = std::clamp(round_up(share, warp_heads), runs.heads, most / warp_heads * warp_heads);
+  const int tokens = tokens_of(runs);
+  runs.finders = kSlotFinders + lesser(round_up(tokens * lanes, 32), kMostAngleFinders);
+  runs.turns = ceil_div<int>(runs.parts(), kMostThreads - runs.finders);
+  runs.loops = runs.turns > 1 || tokens > kSlotFinders || tokens * lanes > kMostAngleFinders;
   return runs;
 }
 
@@ -198,7 +163,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
 void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Context& on,
                     uint64_t* new_flags) {
   const Runs runs = plan_runs(p, append, new_flags, on.device);
-  const bool loops = runs.blocks < runs.count;
+  const int count = ceil_div(p.lengths.tokens * runs.token_heads, runs.heads);
   const int threads = runs.threads();
   const int wanted = 1 + (prompts.tiles ? ceil_div(p.lengths.tokens, threads) : 0);
   const int others = runs.finders ? lesser(wanted, kMostBesideRuns) : wanted;
@@ -210,11 +175,10 @@ void launch_prepare(const Job& p, bool append, const Prompts& prompts, const Con
   with_type(p.format, [&](auto type) {
     using T = decltype(type);
     // The registers let a multiprocessor hold seven small blocks, or one large.
-    const auto kernel = !runs.finders     ? kernel_for<T, false, 72>(p, cache)
-                        : runs.turns == 2 ? kernel_for<T, true, 72, 2>(p, cache)
-                        : loops           ? kernel_for<T, true, 64, 1, true>(p, cache)
-                                          : kernel_for<T, true, 64>(p, cache);
-    launch(kernel, {dim3(others + runs.blocks), threads, bytes}, on, p, prompts,
+    const auto kernel = !runs.finders ? kernel_for<T, false, 72>(p, cache)
+                        : runs.loops  ? kernel_for<T, true, 64, true>(p, cache)
+                                      : kernel_for<T, true, 64>(p, cache);
+    launch(kernel, {dim3(others + count), threads, bytes}, on, p, prompts,
            Preparation{runs, others, new_flags});
   });
 }
