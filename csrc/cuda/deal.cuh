@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "cuda/launch.cuh"
+#include "cuda/prompts.cuh"
 
 namespace ortops::cuda {
 
@@ -23,7 +23,7 @@ class Deal {
  public:
   Deal(const Job& p, const Prompts& prompts, int blocks, ItemCosts costs) {
     if (p.lengths.batch != 1 || prompts.heads_per_pass != p.kv_heads) return;
-    tiles_ = ceil_div(p.lengths.tokens * p.group_size, prompts.tile_rows);
+    tiles_ = tile_count(p, p.lengths.tokens, prompts.tile_rows);
     const int items = tiles_ * p.kv_heads;
     rounds_ = 2;
     early_ = std::clamp(items - blocks, 0, blocks);

@@ -34,6 +34,10 @@ struct RowTile {
   KeyRange keys;
 };
 
+struct PromptTile : RowTile {
+  int first_slot = 0;  // of key 0 in the caches of `Prompts`, unless they are paged
+};
+
 // Says on the device which kernel takes a sequence.
 struct Routing {
   int threshold = kMaxPosition;
@@ -55,12 +59,11 @@ struct Prompts {
   Routing routing;
   int tile_rows = 0;
   int max_tiles = 0;
-  RowTile* tiles = nullptr;
+  PromptTile* tiles = nullptr;
   Counters* counters = nullptr;
   int heads_per_pass = 0;
 
-  // The problem's caches, or their dequantized copies, in which key j is at a tile's first_slot +
-  // j.
+  // The problem's caches, or their dequantized copies, which are never paged.
   Cache key;
   Cache value;
   int staged_slots = 0;

@@ -62,7 +62,7 @@ ORTOPS_DEVICE void attend(const Job& p, const Split& split, const CacheMap& cach
   const int end = uniform(tile.keys.end);
 
   const auto look_up = [&](int key) {
-    return TileLoad<kKeys>(p, cache, tile.sequence, tile.keys, key);
+    return TileLoad<kKeys>(p, cache, tile.sequence, tile.sequence.first_slot, tile.keys, key);
   };
   const auto start_load = [&](const TileLoad<kKeys>& load, unsigned stage) {
     if (lane_index() == 0) signals.visible[stage] = load.visible;

@@ -25,11 +25,10 @@ struct Storage {
 struct Slots {
   int of[2];
 
-  ORTOPS_DEVICE static Slots find(const Job& p, const Prompts& prompts, const RowTile& tile,
+  ORTOPS_DEVICE static Slots find(const Job& p, const Prompts& prompts, const PromptTile& tile,
                                   int first_key) {
     const auto slot = [&](int key) {
-      return tile.keys.contains(key) ? prompt_slot(p, tile.sequence, key, prompts.staged_slots)
-                                     : kNoSlot;
+      return tile.keys.contains(key) ? prompt_slot(p, tile, key, prompts.staged_slots) : kNoSlot;
     };
     return {{slot(first_key + lane_index()), slot(first_key + 32 + lane_index())}};
   }
@@ -67,8 +66,8 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   using Rows = Softmax<T, kKeys>;
   constexpr int kBlocks = Shared::kRows / kWarps / 16;  // of 16 rows, in a warp
   Shared& shared = shared_storage<Shared>();
-  alignas(RowTile) __shared__ uint8_t tile_bytes[sizeof(RowTile)];
-  RowTile& tile = *reinterpret_cast<RowTile*>(tile_bytes);
+  alignas(PromptTile) __shared__ uint8_t tile_bytes[sizeof(PromptTile)];
+  PromptTile& tile = *reinterpret_cast<PromptTile*>(tile_bytes);
 
   ptx::begin_kernel();
   const auto [tile_index, kv_head] = item_at(prompts, blockIdx.x, prompts.counters->tiles);

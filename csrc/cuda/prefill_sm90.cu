@@ -1,9 +1,10 @@
 // Prompts on Hopper. Blocks are persistent, and claim items as deal.cuh says.
 //
-// In the first warpgroup, one warp claims, one loads K and one V. Each math warpgroup owns 64 rows,
-// and they take turns at the tensor cores: one finds a tile's exponentials during another's two
-// products. Their own instructions are what limits them, so where registers allow, they look for
-// new maxima only when the old ones fail, and a warpgroup of porters brings Q and takes the output.
+// In the first warpgroup, one warp claims, one loads K, one loads V, and a mover brings the gate
+// and takes the output. Each math warpgroup owns 64 rows, and they take turns at the tensor cores:
+// one finds a tile's exponentials during another's two products. Their own instructions are what
+// limits them, so where registers allow, they look for new maxima only when the old ones fail, and
+// a warpgroup of porters brings Q.
 //
 // With short tiles a block has one item of 64 rows, and its second warpgroup assists the first.
 
@@ -12,6 +13,7 @@
 #include "cuda/products_sm90.cuh"
 #include "cuda/prompts.cuh"
 #include "cuda/ring.cuh"
+#include "cuda/row_mover.cuh"
 #include "cuda/tile_gate.cuh"
 #include "cuda/tile_loader.cuh"
 #include "cuda/tile_output.cuh"
@@ -23,11 +25,11 @@ namespace {
 using ptx::Barrier;
 using ptx::kWarpgroup;
 
-constexpr unsigned kLean = kCommonPositions | kCommonSoftmax | kHeadsInFours;
+constexpr unsigned kLean = kCommonPositions | kCommonSoftmax;
 constexpr unsigned kLeanDense = kLean | kDenseCache | kNoKeyMask;
 
 struct Claim {
-  RowTile tile;
+  PromptTile tile;
   int kv_head;
 
   ORTOPS_DEVICE bool has_rows_of(const Claim& other) const {
@@ -38,6 +40,10 @@ struct Claim {
   }
 };
 
+struct Movers {
+  RowMover gate, output;
+};
+
 template <class T, int kWidth, int kValueWidth, unsigned kKnown, bool kIsShort>
 struct Prefill {
   static constexpr unsigned kFacts = kKnown;
@@ -46,6 +52,8 @@ struct Prefill {
   static constexpr int kStages = kWidth <= 64 ? 4 : 2;
   static constexpr bool kHasPorters = kWidth == 128 && !kIsShort;
   static constexpr bool kPrefetchesRows = !kHasPorters && !kIsShort;  // for the math warps
+  // Without a tile of their own, the gate and then the output take the place of Q.
+  static constexpr bool kHasOutputTile = kWidth <= 128 && !kIsShort;
   static constexpr int kGroups = kIsShort ? 2 : kRows / 64;
   static constexpr int kStagedRows = kRows / kGroups / 4;  // of Q, by a math warp
   static constexpr int kFirstMathWarp = kHasPorters ? 8 : 4;
@@ -70,18 +78,27 @@ struct Prefill {
   using Rows = Softmax<T, kKeys>;
 
   struct Tiles {
-    Ring<Tile<kGroups * 64, kWidth>, kHasPorters ? 2 : 1> rows;  // an item's Q, and then its output
+    Ring<Tile<kGroups * 64, kWidth>, kHasPorters ? 2 : 1> rows;  // Q
     Ring<Tile<kKeys, kWidth>, kStages> keys;
     Ring<Tile<kKeys, kValueWidth>, kStages> values;
   };
 
-  // A launch has room for this only if porters bring a gate. The L1 cache gets the rest.
-  struct GatedTiles : Tiles {
-    Tile<kRows, kValueWidth> gate;
+  struct TilesWithOutput : Tiles {
+    Tile<kRows, kValueWidth> output;  // an item's gate, and then its output
   };
 
-  static int shared_bytes(const Problem& p) {
-    return kHasPorters && p.gate.data ? kSharedBytes<GatedTiles> : kSharedBytes<Tiles>;
+  static constexpr int kBytes =
+      kSharedBytes<std::conditional_t<kHasOutputTile, TilesWithOutput, Tiles>>;
+
+  ORTOPS_DEVICE static bool has_mover(const Job& p) {
+    return kHasOutputTile || (!kIsShort && p.gate.data);
+  }
+
+  static Movers make_movers(const Job& p) {
+    Movers movers;
+    if (!kIsShort && p.gate.data) movers.gate = RowMover(p, p.gate, p.value_size);
+    if (kHasOutputTile) movers.output = RowMover(p, output_of(p), p.value_size);
+    return movers;
   }
 
   struct Signals {
@@ -90,21 +107,27 @@ struct Prefill {
     RingBarriers<kStages, 1> keys, values;
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
-    Barrier nearly_loaded, gate_due, edge_landed, gate_landed;
-    Barrier staged;   // the first Q is in, if the guess was right
-    Barrier started;  // the first K is in; until then other loads would only delay it
+    Barrier nearly_loaded, gate_due, edge_landed;
+    Barrier vacated[kGroups];  // a warpgroup has left its rows of the output's tile to the mover
+    Barrier ready[kGroups];    // the mover has given them back, with the gate if there is one
+    Barrier second_landed;     // the porters' first Q is in; until then a gate would only delay it
+    Barrier staged;            // the first Q is in, if the guess was right
+    Barrier started;           // the first K is in; until then other loads would only delay it
 
-    ORTOPS_DEVICE void init() {
+    ORTOPS_DEVICE void init(bool has_mover) {
       keys.init(1, kRows / 16);
       values.init(1, kRows / 16);
-      claimed.init(1, kWarps - 2);
+      claimed.init(1, kWarps - 2 + has_mover);
       rows.init(kWarpgroup, kGroups * 4);
       nearly_loaded.init(1);
       gate_due.init(1);
       edge_landed.init(1);
-      gate_landed.init(kWarpgroup);
       started.init(1);
       staged.init(kGroups * kWarpgroup);
+      if (!has_mover) return;
+      for (Barrier& barrier : vacated) barrier.init(kWarpgroup);
+      for (Barrier& barrier : ready) barrier.init(1);
+      second_landed.init(kWarpgroup);
     }
   };
 
@@ -114,7 +137,18 @@ struct Prefill {
   Tiles& tiles;
   Signals& signals;
 
-  ORTOPS_DEVICE auto& gate_tile() { return static_cast<GatedTiles&>(tiles).gate; }
+  ORTOPS_DEVICE auto& output_tile() {
+    if constexpr (kHasOutputTile) {
+      return static_cast<TilesWithOutput&>(tiles).output;
+    } else {
+      return tiles.rows[0];
+    }
+  }
+
+  // The mover can only store all of a warpgroup's rows.
+  ORTOPS_DEVICE static bool is_whole(const RowTile& tile, int group) {
+    return tile.rows >= (group + 1) * RowMover::kRows;
+  }
 
   ORTOPS_DEVICE static int first_key_of(const RowTile& tile) {
     return tile.keys.begin / kKeys * kKeys;
@@ -145,14 +179,21 @@ struct Prefill {
     for_each_claim([&](unsigned n) { return wait_for_claim(n); }, body);
   }
 
+  // Waits for the list. Beside the count, the other lanes read the likely first tile, which brings
+  // it to L1.
+  ORTOPS_DEVICE int wait_for_tile_count() const {
+    constexpr unsigned kWords = sizeof(PromptTile) / sizeof(int);
+    const int likely =
+        lesser<int>(deal.likely_first_item() / prompts.heads_per_pass, prompts.max_tiles - 1);
+    const int* word = reinterpret_cast<const int*>(prompts.tiles + ptx::keep(likely)) +
+                      lesser<unsigned>(31 - lane_index(), kWords - 1);
+    if (lane_index() == 0) word = &prompts.counters->tiles;
+    ptx::begin_kernel();
+    return uniform(*word);
+  }
+
   ORTOPS_DEVICE void claim_items() {
-    // Beside the count, the other lanes read the likely first tile, which brings it to L1.
-    const RowTile& likely = prompts.tiles[lesser<int>(
-        deal.likely_first_item() / prompts.heads_per_pass, prompts.max_tiles - 1)];
-    const int* word = lane_index() == 0   ? &prompts.counters->tiles
-                      : lane_index() == 1 ? &likely.sequence.index
-                                          : &likely.keys.end;
-    const int count = uniform(*word);
+    const int count = wait_for_tile_count();
     for (unsigned n = 0;; ++n) {
       Claim& claim = signals.claims[n];
       signals.claimed.wait_until_free(n);
@@ -194,7 +235,7 @@ struct Prefill {
       const Sequence& s = claim.tile.sequence;
       const KeyRange in_use = keys_in_use(p, s);
       for (int key = first_key_of(claim.tile); key < end_of(claim.tile); key += kKeys, ++use) {
-        const TileLoad<kKeys> load(p, cache, s, in_use, key);
+        const TileLoad<kKeys> load(p, cache, s, claim.tile.first_slot, in_use, key);
         signals.keys.wait_until_free(use);
         if (lane_index() == 0) signals.visible[use] = load.visible;
         load.start(tiles.keys[use], claim.kv_head, signals.keys.filled(use));
@@ -203,7 +244,7 @@ struct Prefill {
               greater(end_of(claim.tile) - 1 - tiles_left * kKeys, claim.tile.keys.begin);
           if (lane_index() == 0 && key <= due && due < key + kKeys) barrier.arrive();
         };
-        if (kPrefetchesRows) announce(kGateLeadTiles, signals.gate_due);
+        if (kPrefetchesRows && p.gate.data) announce(kGateLeadTiles, signals.gate_due);
         announce(kLeadTiles, signals.nearly_loaded);
         if (use > 0) continue;
         signals.keys.wait_until_full(0);
@@ -218,7 +259,7 @@ struct Prefill {
       const Sequence& s = claim.tile.sequence;
       const KeyRange in_use = keys_in_use(p, s);
       for (int key = first_key_of(claim.tile); key < end_of(claim.tile); key += kKeys, ++use) {
-        const TileLoad<kKeys> load(p, cache, s, in_use, key);
+        const TileLoad<kKeys> load(p, cache, s, claim.tile.first_slot, in_use, key);
         const bool is_edge = !load.visible.all();
         signals.values.wait_until_free(use);
         if (use == 0) signals.started.wait(0);
@@ -233,40 +274,66 @@ struct Prefill {
     });
   }
 
-  // Beside Q, the gate would push other data out of L2, except in a step with short tiles.
-  template <int kCount, class Target>
-  ORTOPS_DEVICE void copy_gate(const Claim& claim, int first_row, int target_row, Target& target) {
-    copy_rows<kCount, /*kReadOnce=*/!kIsShort>(
-        RowPlaces(p, p.gate, claim.tile, claim.kv_head, first_row), p.value_size, target_row,
-        target);
+  ORTOPS_DEVICE void load_gate(const RowMover& gate, const Claim& claim, int group) {
+    gate.load<kValueWidth>(p, claim.tile, claim.kv_head, group * 64, output_tile(),
+                           signals.ready[group]);
   }
 
-  // A porter has 32 rows. During an item it brings the next one's Q and this one's gate, and
-  // afterwards takes the output. The first Q and the last output are left to the math warps, which
-  // have nothing else to do then.
-  ORTOPS_DEVICE void carry_rows(int first_row) {
+  // The mover's job without an output tile: each gate follows its warpgroup's last scores.
+  ORTOPS_DEVICE void replace_queries(const RowMover& gate) {
+    for_each_claim([&](const Claim& claim, unsigned n) {
+#pragma unroll 1
+      for (int group = 0; group < kGroups; ++group) {
+        signals.vacated[group].wait(n);
+        load_gate(gate, claim, group);
+      }
+    });
+  }
+
+  // With one: late in each item, it takes the previous output and brings the gate. The last output
+  // is left to the math warps, which have nothing else to do then.
+  ORTOPS_DEVICE void replace_outputs(const Movers& movers) {
+    for (unsigned n = 0; wait_for_claim(n); ++n) {
+      const bool has_next = wait_for_claim(n + 1);
+      if (n == 0) signals.started.wait(0);
+      if (n == 0 && has_next && kHasPorters) signals.second_landed.wait(0);
+      const Claim& done = signals.claims[n - 1];
+#pragma unroll 1
+      for (int group = 0; group < kGroups; ++group) {
+        signals.vacated[group].wait(n - 1);
+        if (n > 0 && uniform(is_whole(done.tile, group)))
+          movers.output.store<kValueWidth>(p, done.tile, done.kv_head, group * 64, output_tile());
+        if (p.gate.data) {
+          load_gate(movers.gate, signals.claims[n], group);
+        } else if (lane_index() == 0) {
+          signals.ready[group].arrive();
+        }
+      }
+      if (n > 0) signals.claimed.release(n - 1);
+    }
+  }
+
+  ORTOPS_DEVICE void move_rows(const Movers& movers) {
+    if (p.gate.data) movers.gate.prefetch_maps();
+    if (kHasOutputTile) movers.output.prefetch_maps();
+    kHasOutputTile ? replace_outputs(movers) : replace_queries(movers.gate);
+  }
+
+  // A porter has 32 rows. During an item it brings the next one's Q. The first Q is left to the
+  // math warps, which have nothing else to do then.
+  ORTOPS_DEVICE void carry_queries(int first_row) {
     signals.rows.filled(0).arrive();
     signals.staged.wait(0);
     const QueryTransform<T, kLanes> transform(p);
     for_each_claim([&](const Claim& claim, unsigned n) {
-      const auto bring_gate = [&] {
-        if (!p.gate.data) return;
-        copy_gate<32>(claim, first_row, first_row, gate_tile());
-        signals.gate_landed.arrive_after_copies();
-      };
-      if (!wait_for_claim(n + 1)) {
-        bring_gate();
-        return ptx::finish_copies();
-      }
-      const Claim& next = signals.claims[n + 1];
-      copy_queries<32>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
-      // Any sooner, the gate would delay Q and its angles; any later, a short item would wait.
-      transform.template finish<32, 1>(next.tile, first_row, tiles.rows[n + 1], Nothing{},
-                                       bring_gate);
+      if (n == 0) return;
+      signals.rows.wait_until_free(n);
+      copy_queries<32>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
+      transform.template finish<32, 1>(claim.tile, first_row, tiles.rows[n], Nothing{}, [&] {
+        if (n == 1) signals.second_landed.arrive();
+      });
       ptx::fence_async_proxy();
-      signals.rows.filled(n + 1).arrive();
-      signals.rows.wait_until_released(n);
-      store_rows<32>(p, claim.tile, claim.kv_head, first_row, tiles.rows[n]);
+      signals.rows.filled(n).arrive();
     });
   }
 
@@ -288,10 +355,10 @@ struct Prefill {
     } else if (p.lengths.batch > 0) {
       s = read_lengths(p, 0);
     }
-    const int count = tile_count(p, s, kRows);
+    const int count = tile_count(p, s.queries, kRows);
     const Item item = item_at(prompts, deal.likely_first_item(), count);
     if (item.kv_head >= p.kv_heads) return {};
-    return {nth_tile(p, s, kRows, count, item.tile), item.kv_head};
+    return {{nth_tile(p, s, kRows, count, item.tile)}, item.kv_head};
   }
 
   // The previous kernel has waited for all that Q needs, so the first one comes meanwhile.
@@ -331,7 +398,8 @@ struct Prefill {
     const auto& [tile, kv_head] = signals.claims[0];
     auto& rows = tiles.rows[0];
     if (p.gate.data) {
-      copy_gate<16>(signals.claims[0], first_row, kRows + first_row, rows);
+      copy_rows<16>(RowPlaces(p, p.gate, tile, kv_head, first_row), p.value_size, kRows + first_row,
+                    rows);
       squash_rows<T>(rows, kRows + first_row);
     }
     signals.rows.wait_until_full(0);
@@ -390,6 +458,7 @@ struct Prefill {
         ptx::wait_for_products<later_products.value>();
         ptx::pin(scores);
         signals.keys.release(use);
+        if (!kHasOutputTile && has_mover(p) && key + kKeys >= end) signals.vacated[group].arrive();
       };
       // ptxas must see a wait on every path, also where no product is pending.
       const auto finish_output = [&](bool is_pending = true) {
@@ -440,34 +509,33 @@ struct Prefill {
         }
       }
 
-      // The output takes the place of Q. Without porters, so does the gate before it.
-      auto& target = tiles.rows[n];
-      const auto retire_queries = [&] { ptx::sync_barrier(kGroupBarrier + group, kWarpgroup); };
+      auto& target = output_tile();
       const bool is_gated = !kIsShort && p.gate.data;
-      if (is_gated && !kHasPorters) {
-        retire_queries();
-        copy_gate<16>(claim, first_row, first_row, target);
-      }
       start_output();
+      if (kHasPorters) signals.rows.release(n);
       float factors[2];
       rows.finish(p, tile, claim.kv_head, first_row, factors);
-      if (!is_gated || kHasPorters) retire_queries();
+      // Q is about to be overwritten, unless the mover or the porters wait for that.
+      if (!kHasPorters && (kHasOutputTile || !is_gated))
+        ptx::sync_barrier(kGroupBarrier + group, kWarpgroup);
       // With a wait in each branch, nvcc 13.0 would keep a wide head's output in memory.
       if (!kHasPorters) finish_output();
-      if (!is_gated) {
+      if (has_mover(p)) signals.ready[group].wait(n);
+      const auto finish_late = [&] {
         if (kHasPorters) finish_output();
+      };
+      if (!is_gated) {
+        finish_late();
         deposit_matrices<T>(output, factors, target, first_row);
-      } else if constexpr (kHasPorters) {
-        signals.gate_landed.wait(n);
-        deposit_gated<T>(output, factors, gate_tile(), target, first_row, finish_output);
       } else {
-        ptx::finish_copies();
-        __syncwarp();
-        deposit_gated<T>(output, factors, target, target, first_row);
+        deposit_gated<T>(output, factors, target, first_row, finish_late);
       }
       if (kIsShort) return signals.rows.filled(0).arrive();
-      if (kHasPorters && wait_for_claim(n + 1)) return signals.rows.release(n);
-      store_rows<16>(p, tile, claim.kv_head, first_row, target);
+      if (!kHasOutputTile || !is_whole(tile, group) || !wait_for_claim(n + 1))
+        store_rows<16>(p, tile, claim.kv_head, first_row, target);
+      if (!kHasOutputTile) return;
+      ptx::fence_async_proxy();
+      signals.vacated[group].arrive();
     });
 
     if (group == 0) take_turn(group);  // leaves no arrival behind
@@ -478,7 +546,8 @@ template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     prefill_sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ Prompts prompts,
                         const __grid_constant__ Deal deal, const __grid_constant__ CacheMap keys,
-                        const __grid_constant__ CacheMap values) {
+                        const __grid_constant__ CacheMap values,
+                        const __grid_constant__ Movers movers) {
   using Signals = typename Kernel::Signals;
   alignas(Signals) __shared__ uint8_t signal_bytes[sizeof(Signals)];
   Signals& signals = *reinterpret_cast<Signals*>(signal_bytes);
@@ -488,7 +557,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_map(keys.map);
     ptx::prefetch_map(values.map);
-    signals.init();
+    signals.init(Kernel::has_mover(job));
     ptx::fence_async_proxy();
   }
   __syncwarp();
@@ -502,13 +571,14 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   if (Kernel::kFacts ? uniform(threadIdx.x >= kWarpgroup) != 1 : warp_index() < 4) {
     ptx::shrink_registers<Kernel::kLoaderRegisters>();
     const int warp = warp_index();
+    if (warp == 2) return kernel.claim_items();
     ptx::begin_kernel();  // the others wait for a claim
     if (warp == 0) return kernel.load_keys(keys);
     if (warp == 1) return kernel.load_values(values);
-    if (warp == 2) return kernel.claim_items();
+    if (Kernel::has_mover(p)) kernel.move_rows(movers);
   } else if (Kernel::kHasPorters && warp_index() < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
-    if constexpr (Kernel::kHasPorters) kernel.carry_rows((warp_index() - 4) * 32);
+    if constexpr (Kernel::kHasPorters) kernel.carry_queries((warp_index() - 4) * 32);
   } else {
     const Claim guess = kernel.copy_guessed_queries(warp_index() - Kernel::kFirstMathWarp);
     ptx::sync_barrier(Kernel::kSignalsBarrier, kMathAndFirstWarp);
@@ -521,10 +591,10 @@ template <class Kernel>
 void launch_kernel(const Job& p, const Prompts& prompts, const Context& on) {
   const int blocks =
       lesser<int64_t>(int64_t{prompts.max_tiles} * p.kv_heads, on.device.multiprocessors);
-  launch(prefill_sm90_kernel<Kernel>, {dim3(blocks), Kernel::kWarps * 32, Kernel::shared_bytes(p)},
-         on, p, prompts, Deal(p, prompts, blocks, Kernel::kCosts),
+  launch(prefill_sm90_kernel<Kernel>, {dim3(blocks), Kernel::kWarps * 32, Kernel::kBytes}, on, p,
+         prompts, Deal(p, prompts, blocks, Kernel::kCosts),
          map_cache(p, prompts.key, prompts.staged_slots, Kernel::kKeys),
-         map_cache(p, prompts.value, prompts.staged_slots, Kernel::kKeys));
+         map_cache(p, prompts.value, prompts.staged_slots, Kernel::kKeys), Kernel::make_movers(p));
 }
 
 template <class T, int kWidth, int kValueWidth, unsigned kFacts>
@@ -532,6 +602,13 @@ void launch_prefill(const Job& p, const Prompts& prompts, const Context& on) {
   if (prompts.tile_rows == kShortTileRows)
     return launch_kernel<Prefill<T, kWidth, kValueWidth, kFacts, true>>(p, prompts, on);
   launch_kernel<Prefill<T, kWidth, kValueWidth, kFacts, false>>(p, prompts, on);
+}
+
+// With the first of these sets of facts that holds, or with none.
+template <class T, int kWidth, unsigned kFacts = 0, unsigned... kOthers>
+void launch_leanest(const Job& p, const Prompts& prompts, const Context& on) {
+  if (hold_for<kFacts>(p)) return launch_prefill<T, kWidth, kWidth, kFacts>(p, prompts, on);
+  if constexpr (kFacts != 0) launch_leanest<T, kWidth, kOthers...>(p, prompts, on);
 }
 
 }  // namespace
@@ -542,11 +619,11 @@ void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on
       using T = decltype(type);
       constexpr int kWidth = decltype(width)::value, kValueWidth = decltype(value_width)::value;
       if constexpr (kWidth == kValueWidth) {
-        if (hold_for<kLeanDense>(p))
-          return launch_prefill<T, kWidth, kWidth, kLeanDense>(p, prompts, on);
-        if (hold_for<kLean>(p)) return launch_prefill<T, kWidth, kWidth, kLean>(p, prompts, on);
+        launch_leanest<T, kWidth, kLeanDense | kHeadsInFours, kLean | kHeadsInFours, kLeanDense,
+                       kLean>(p, prompts, on);
+      } else {
+        launch_prefill<T, kWidth, kValueWidth, 0>(p, prompts, on);
       }
-      launch_prefill<T, kWidth, kValueWidth, 0>(p, prompts, on);
     });
   });
 }

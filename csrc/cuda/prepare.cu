@@ -140,7 +140,7 @@ Prompts make_prompts(const Job& p, const Plan& plan, const Context& on) {
   prompts.routing.threshold = plan.prompt_threshold;
   prompts.tile_rows = plan.prompt_rows;
   prompts.max_tiles = plan.most_tiles(p);
-  prompts.tiles = on.scratch<RowTile>(prompts.max_tiles);
+  prompts.tiles = on.scratch<PromptTile>(prompts.max_tiles);
   prompts.counters = on.scratch<Prompts::Counters>(1);
   prompts.heads_per_pass = plan.heads_per_pass;
   prompts.key = p.key;

@@ -9,8 +9,8 @@ ORTOPS_DEVICE KeyRange keys_in_use(const Problem& p, const Sequence& s) {
   return visible_keys(p, s, 0, s.queries - 1);
 }
 
-ORTOPS_DEVICE int tile_count(const Job& p, const Sequence& s, unsigned tile_rows) {
-  return ceil_div<unsigned>(s.queries * p.group_size, tile_rows);
+ORTOPS_SHARED int tile_count(const Job& p, int queries, unsigned tile_rows) {
+  return ceil_div<unsigned>(queries * p.group_size, tile_rows);
 }
 
 // A prompt's tiles are in order of length, the longest first.
@@ -30,7 +30,8 @@ ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts, bool 
   int64_t tiles = 0, slots = 0;
   for (int first = 0; first < p.lengths.batch; first += blockDim.x) {
     const int b = first + threadIdx.x, active = lesser<int>(p.lengths.batch - first, blockDim.x);
-    Sequence s = threadIdx.x < active ? sequence_at(p, b, checks_ids) : Sequence{};
+    const Sequence s = threadIdx.x < active ? sequence_at(p, b, checks_ids) : Sequence{};
+    int key_slot = s.first_slot;
     bool is_prompt = s.queries > prompts.routing.threshold;
     if (prompts.routing.staged_at) {
       const KeyRange keys = is_prompt ? keys_in_use(p, s) : KeyRange{};
@@ -38,25 +39,25 @@ ORTOPS_DEVICE void list_prompt_tiles(const Job& p, const Prompts& prompts, bool 
       const int64_t at = slots + room.before;
       is_prompt &= at + (keys.end - keys.begin) <= prompts.staged_slots;
       if (threadIdx.x < active) prompts.routing.staged_at[b] = is_prompt ? at : kNoSlot;
-      s.first_slot = at - keys.begin;
+      key_slot = at - keys.begin;
       slots += room.total;
       __syncthreads();
     }
-    const int count = is_prompt ? tile_count(p, s, prompts.tile_rows) : 0;
+    const int count = is_prompt ? tile_count(p, s.queries, prompts.tile_rows) : 0;
     const Scan place = block_scan(count, active);
     listed[threadIdx.x] = {int(lesser<int64_t>(tiles + place.before, prompts.max_tiles)), count,
-                           s.first_slot};
+                           key_slot};
     tiles += place.total;
     __syncthreads();
 
     for (int i = threadIdx.x / 32; i < active; i += blockDim.x / 32) {
       const auto [first_tile, length, first_slot] = listed[i];
       if (length == 0) continue;
-      Sequence prompt = read_lengths(p, first + i);
-      prompt.first_slot = first_slot;
+      const Sequence prompt = read_lengths(p, first + i);
       // Only sequences whose offsets overlap can overflow the list.
       for (int t = lane_index(); t < lesser(length, prompts.max_tiles - first_tile); t += 32)
-        prompts.tiles[first_tile + t] = nth_tile(p, prompt, prompts.tile_rows, length, t);
+        prompts.tiles[first_tile + t] = {nth_tile(p, prompt, prompts.tile_rows, length, t),
+                                         first_slot};
     }
     __syncthreads();
   }
@@ -75,9 +76,9 @@ ORTOPS_DEVICE Item item_at(const Prompts& prompts, unsigned index, int tiles) {
 }
 
 // `read_slot` for the caches of `prompts`.
-ORTOPS_DEVICE int prompt_slot(const Problem& p, const Sequence& s, int key, bool staged) {
-  const int slot = read_slot(p, s, key);
-  return staged && slot != kNoSlot ? s.first_slot + key : slot;
+ORTOPS_DEVICE int prompt_slot(const Problem& p, const PromptTile& tile, int key, bool staged) {
+  const int slot = read_slot(p, tile.sequence, key);
+  return staged && slot != kNoSlot ? tile.first_slot + key : slot;
 }
 
 }  // namespace ortops::cuda

@@ -27,7 +27,6 @@ class RingBarriers {
   ORTOPS_DEVICE void wait_until_free(unsigned use) {
     empty_[use % kStages].wait(use / kStages - 1);
   }
-  ORTOPS_DEVICE void wait_until_released(unsigned use) { wait_until_free(use + kStages); }
 
   ORTOPS_DEVICE void release(unsigned use) {
     __syncwarp();

@@ -98,10 +98,9 @@ template <class Reader>
 ORTOPS_DEVICE void stage_column(const Job& p, const Prompts& prompts, const Reader& reader,
                                 BySlot target, int turn, int turns) {
   for (int t = 0; t < prompts.counters->tiles;) {
-    const RowTile& longest = prompts.tiles[t];
-    // The list has the first slot of the copy, in place of the cache's.
-    const int first_staged = longest.sequence.first_slot;
-    const Sequence s = read_lengths(p, longest.sequence.index);
+    const PromptTile& longest = prompts.tiles[t];
+    const Sequence s = longest.sequence;
+    const int first_staged = longest.first_slot;
     t += longest.first_row / prompts.tile_rows + 1;
     const KeyRange keys = keys_in_use(p, s);
     const int skipped = (turn + turns - (first_staged + keys.begin) % turns) % turns;

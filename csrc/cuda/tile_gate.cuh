@@ -39,14 +39,13 @@ ORTOPS_DEVICE void deposit_matrices(const float (&output)[kBlocks][4], const flo
   }
 }
 
-// The same through a gate, which may lie in `target`. tanh sets the pace, so the stores go between.
-template <class T, int kBlocks, class Gate, class Target, class Wait = Nothing>
+// The same through the gate that lies in `target`. tanh sets the pace, so the stores go between.
+template <class T, int kBlocks, class Target, class Wait>
 ORTOPS_DEVICE void deposit_gated(const float (&output)[kBlocks][4], const float (&factors)[2],
-                                 const Gate& gate, Target& target, int first_row,
-                                 Wait wait_for_output = {}) {
+                                 Target& target, int first_row, Wait wait_for_output) {
   constexpr int kSteps = kBlocks / 2, kAhead = kSteps == 8 ? 8 : 4;  // as registers allow
   uint32_t gates[kSteps][4];
-  const auto load = [&](int k) { ptx::load_matrices(gates[k], matrix_row(gate, first_row, k)); };
+  const auto load = [&](int k) { ptx::load_matrices(gates[k], matrix_row(target, first_row, k)); };
 #pragma unroll
   for (int k = 0; k < kAhead; ++k) load(k);
   wait_for_output();

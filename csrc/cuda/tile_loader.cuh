@@ -1,13 +1,11 @@
 // One warp loads tiles of a cache with the copy engine, a box for each block and slab.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include <numeric>
 
 #include "cuda/ptx/tma.cuh"
 #include "cuda/softmax.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/tensor_map.cuh"
 
 namespace ortops::cuda {
 
@@ -19,30 +17,14 @@ struct CacheMap {
 };
 
 inline CacheMap map_cache(const Problem& p, const Cache& cache, int staged_slots, int tile_keys) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    expect_success(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                    cudaEnableDefault),
-                   "to find the driver's tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
   CacheMap result{};
   result.paged = !staged_slots && p.lengths.layout == Layout::kPaged;
   result.box_rows = result.paged ? std::gcd<int>(p.paging.block_size, tile_keys) : tile_keys;
   // A dense cache's heads overlap its slots, and the last head must end with the buffer.
   const int64_t overlap = (p.kv_heads - 1) * cache.head_stride / cache.slot_stride;
-  const cuuint64_t slots = staged_slots ? staged_slots : p.paging.slots - overlap;
-  const cuuint64_t sizes[] = {cuuint64_t(cache.width), slots, cuuint64_t(p.kv_heads)};
-  const cuuint64_t strides[] = {cuuint64_t(cache.slot_stride), cuuint64_t(cache.head_stride)};
-  const cuuint32_t box[] = {kSlabWidth, cuuint32_t(result.box_rows), 1}, steps[] = {1, 1, 1};
-  const CUresult status =
-      encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, cache.data, sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("CUDA refused the cache's tensor map: error " +
-                             std::to_string(status));
-  }
+  const int64_t slots = staged_slots ? staged_slots : p.paging.slots - overlap;
+  result.map = make_map(cache.data, cache.width, {slots, cache.slot_stride, result.box_rows},
+                        {p.kv_heads, cache.head_stride, 1});
   return result;
 }
 
@@ -50,13 +32,13 @@ inline CacheMap map_cache(const Problem& p, const Cache& cache, int staged_slots
 template <int kKeys>
 class TileLoad {
  public:
-  // Keys outside `in_use` count as hidden.
-  ORTOPS_DEVICE TileLoad(const Problem& p, const CacheMap& cache, const Sequence& s,
+  // Keys outside `in_use` count as hidden. `first_slot` is that of key 0, unless the map is paged.
+  ORTOPS_DEVICE TileLoad(const Problem& p, const CacheMap& cache, const Sequence& s, int first_slot,
                          KeyRange in_use, int first_key)
       : cache_(cache) {
     const int key = first_key + lane_index() * cache.box_rows;
     const bool has_box = lane_index() * cache.box_rows < kKeys;
-    slot_ = s.first_slot + key;
+    slot_ = first_slot + key;
     // Staged keys come from blocks that may be unmapped.
     bool has_gaps = p.lengths.layout == Layout::kPaged;
     if (cache.paged) {

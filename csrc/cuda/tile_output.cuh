@@ -40,7 +40,7 @@ ORTOPS_DEVICE Chunk sigmoids_of(Chunk gate) {
   return gate;
 }
 
-ORTOPS_DEVICE Tokens output_of(const Job& p) {
+ORTOPS_SHARED Tokens output_of(const Job& p) {
   return {p.output, int64_t{p.heads} * p.value_size, p.value_size};
 }
 

@@ -82,7 +82,7 @@ struct RowShare {
 // Starts the copy of kCount rows, from `first_row` on, and leaves the commit to the caller.
 // Channels from `width` on arrive as zeros. The loop is rolled, since a short prompt would wait for
 // more code to be fetched.
-template <int kCount, bool kReadOnce = false, int kRows, int kWidth>
+template <int kCount, int kRows, int kWidth>
 ORTOPS_DEVICE void copy_rows(const RowPlaces& source, int width, int first_row,
                              Tile<kRows, kWidth>& target) {
   // The lanes are laid out as in `RowShare`. Its values, if shared, would stay in registers from
@@ -95,13 +95,12 @@ ORTOPS_DEVICE void copy_rows(const RowPlaces& source, int width, int first_row,
     for (int i = 0; i < 2; ++i) {
       const int row = i * 4 + lane / 8;
       const Chunk* from = source[done + row] + chunk;
-      uint32_t to =
+      const uint32_t to =
           target.address() + (first_row + done) * kSlabRowBytes + target.offset(row, chunk);
-      if (kReadOnce) to = ptx::keep(to);
-      constexpr auto copy = kReadOnce ? ptx::stream_async : ptx::copy_async<>;
 #pragma unroll
       for (int slab = 0; slab < target.kSlabs; ++slab)
-        copy(to + slab * target.kSlabBytes, from + slab * 8, (slab * 8 + chunk) * 8 < width);
+        ptx::copy_async(to + slab * target.kSlabBytes, from + slab * 8,
+                        (slab * 8 + chunk) * 8 < width);
     }
   }
 }

@@ -214,6 +214,8 @@ VARIANTS = (
     *_family(Workload("qwen3.5-prefill-4k", prefill(1, 4096), **_QWEN), **_GATED),
     *_family(Workload("d256-2k-window-512", prefill(1, 2048), window=512, **_QWEN), **_GATED),
     *_family(Workload("d256-2k-window-1024", prefill(1, 2048), window=1024, **_QWEN), **_GATED),
+    *_family(Workload("d256-1k-group6", prefill(1, 1024), **_QWEN | {"heads": 24}), **_GATED),
+    *_family(Workload("d256-1k-group8", prefill(1, 1024), **_QWEN | {"heads": 32}), **_GATED),
     *_family(Workload("qwen3.5-decode-8x4k", decode(8, 4096), **_QWEN), **_GATED),
     *_family("prefill-d64", **_GATED, sm80=_SM80),
     *_family("prefill-window", **_GATED, sm80=_SM80),

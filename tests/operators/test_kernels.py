@@ -156,6 +156,12 @@ PREFILL = {
             ("-d136", 136, prompts(*[19, 37] * 15)),
         )
     ),
+    **each(  # over one item for each block, with groups that the copy engine's boxes split up
+        one("paged", f"boxes-g{g}-d{d}", lengths, heads=(2 * g, 2), dim=d, v_dim=v, gate=d == v)
+        for g in (1, 3, 6, 12, 48, 64, 71, 160)
+        for d, v in ((24, 24), (72, 72), (80, 16), (136, 136))
+        for lengths in [prompts(*[650 // g + 1] * 20)]
+    ),
     **each(  # the first sequence is no guide to a block's first tile
         one("paged", f"first-{name}-d{d}", (first, (30, 200)), dim=d, rotary=64, **BLOCK)
         for name, first in (("empty", (9, 0)), ("decode", (200, 1)))
@@ -191,10 +197,10 @@ PREFILL = {
             ("int8", 100, {"heads": (8, 8), "dim": 96, "cache": "int8"}),
         )
     ),
-    **one(  # on an H100, two runs for each block
+    **one(  # on an H100, more angles in a run than finders
         "paged", "ids-rounds-2", prompts(*[70] * 40), heads=(5, 5), dim=136, **IDS
     ),
-    **each(  # three runs for each block, of which the last may be missing
+    **each(  # three turns, of which the last may be missing
         one(layout, f"ids-rounds-{name}", prompts(*[67] * 37), rotary=32, **BLOCK, **rest)
         for layout, name, rest in (
             ("dense", "3", {"heads": (7, 7), "dim": 136, "dtype": "fp16"}),
@@ -203,6 +209,9 @@ PREFILL = {
     ),
     **one(
         "paged", "ids-rounds-read-only", prompts(*[70] * 130), heads=(1, 1), read_only=True, **IDS
+    ),
+    **one(  # more tokens than one run for each block has findings for
+        "paged", "ids-full-findings", prompts(*[70] * 130), heads=(1, 1), dim=136, **IDS
     ),
     **both("ids-checked-ahead", ((3, 4200), (70, 1)), heads=(2, 2), dim=16, rotary=16, **BLOCK),
     **one(
@@ -238,10 +247,14 @@ PREFILL = {
         for dtype in ("fp16", "bf16")
         for d, g in ((64, 4), (128, 12), (256, 8))
     ),
+    **each(
+        both(f"lean-g{g}-{dtype}-d{d}", CHUNKS, heads=(g, 1), dim=d, dtype=dtype, **LEAN)
+        for dtype in ("fp16", "bf16")
+        for d, g in ((64, 3), (128, 7), (256, 6))
+    ),
     **each(  # each alone rules the lean kernel out
         one(layout, f"not-lean-{name}", PROMPT, **{"heads": (4, 1), "rotary": 32, name: value})
         for layout, name, value in (
-            ("paged", "heads", (6, 1)),
             ("paged", "interleaved", True),
             ("paged", "rotary_offset", 32),
             ("paged", "spans", True),
@@ -306,7 +319,7 @@ PREFILL = {
         for cache, channels in (("int8", "kv"), ("fp8", ""), ("int4", "v"))
     ),
     **each(  # a prompt's dequantized keys lie in other slots than its codes
-        one("dense", f"{cache}-{name}", lengths, cache=cache, heads=(4, 2), **more)
+        one("dense", f"{cache}-{name}", lengths, cache=cache, **more)
         for cache in ("int8", "fp8", "int4")
         for name, lengths, more in (
             ("batch", CHUNKS, {}),
@@ -413,7 +426,7 @@ PREFILL_GRID = grid(
     "dense-int8-batch "
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
     "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-turns-7 paged-ids-checked-ahead "
-    "paged-ids-rounds-read-only "
+    "paged-ids-rounds-read-only paged-boxes-g3-d72 paged-boxes-g6-d136 "
     "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128",
 )
 

@@ -18,12 +18,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // The arrival comes once all the thread's `copy_async`s so far have landed.
-  ORTOPS_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-
   // The phase then also waits for this many bytes from the copy engine.
   ORTOPS_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -72,6 +66,13 @@ ORTOPS_DEVICE void fence_async_proxy_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
+// True in one lane of a whole warp, and always in the same.
+ORTOPS_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // What lies outside the tensor arrives as zeros. What is read once is the first to leave L2.
 template <bool kReadOnce>
 ORTOPS_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int x, int y, int z,
@@ -87,6 +88,20 @@ ORTOPS_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int x, int 
     ORTOPS_LOAD_BOX("", "");
   }
 #undef ORTOPS_LOAD_BOX
+}
+
+// What lies outside the tensor is left out.
+ORTOPS_DEVICE void store_box(uint32_t source, const CUtensorMap& map, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
+          source),
+      "l"(&map), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+// Returns when the sources of the thread's `store_box`es may change.
+ORTOPS_DEVICE void finish_reading_boxes() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 ORTOPS_DEVICE void prefetch_map(const CUtensorMap& map) {
