@@ -139,6 +139,7 @@ _HEAD_SIZES = {f"d{size}": {"head_size": size} for size in (64, 80, 96, 192, 256
 _SM80 = {"force_sm80": True}
 _GATED = {"gate_norm_mrope": _FEATURES["gate_norm_mrope"]}
 _QWEN: dict[str, Any] = {"heads": 16, "kv_heads": 4, "head_size": 256, "rotary": 64}
+_QWEN_1K = Workload("qwen3.5-prefill-1k", prefill(1, 1024), **_QWEN)
 
 VARIANTS = (
     *_family(
@@ -206,7 +207,7 @@ VARIANTS = (
     *_family(Workload("prefill-2k-window-512", prefill(1, 2048), window=512), **_GATED),
     *_family(Workload("qwen3.5-prefill-128", prefill(1, 128), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-512", prefill(1, 512), **_QWEN), **_GATED),
-    *_family(Workload("qwen3.5-prefill-1k", prefill(1, 1024), **_QWEN), **_GATED),
+    *_family(_QWEN_1K, **_GATED),
     *_family(Workload("qwen3.5-prefill-1280", prefill(1, 1280), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-1792", prefill(1, 1792), **_QWEN), **_GATED),
     *_family(Workload("qwen3.5-prefill-2k", prefill(1, 2048), **_QWEN), **_GATED),
@@ -214,8 +215,8 @@ VARIANTS = (
     *_family(Workload("qwen3.5-prefill-4k", prefill(1, 4096), **_QWEN), **_GATED),
     *_family(Workload("d256-2k-window-512", prefill(1, 2048), window=512, **_QWEN), **_GATED),
     *_family(Workload("d256-2k-window-1024", prefill(1, 2048), window=1024, **_QWEN), **_GATED),
-    *_family(Workload("d256-1k-group6", prefill(1, 1024), **_QWEN | {"heads": 24}), **_GATED),
-    *_family(Workload("d256-1k-group8", prefill(1, 1024), **_QWEN | {"heads": 32}), **_GATED),
+    *_family(replace(_QWEN_1K, name="d256-1k-group6", heads=24), **_GATED),
+    *_family(replace(_QWEN_1K, name="d256-1k-group8", heads=32), **_GATED),
     *_family(Workload("qwen3.5-decode-8x4k", decode(8, 4096), **_QWEN), **_GATED),
     *_family("prefill-d64", **_GATED, sm80=_SM80),
     *_family("prefill-window", **_GATED, sm80=_SM80),
