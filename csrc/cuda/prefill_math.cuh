@@ -94,7 +94,7 @@ struct MathWarps : Block {
       squash_rows<T>(rows, kRows + first_row);
     }
     signals.rows.wait_until_full(0);
-    store_rows<16>(p, tile, kv_head, first_row, rows, [&](auto& share, int row, int i) {
+    store_rows(p, tile, kv_head, first_row, rows, [&](auto& share, int row, int i) {
       if (p.gate.data) share.template multiply<T>(share.read(rows, kRows + row, i));
     });
   }
@@ -223,7 +223,7 @@ struct MathWarps : Block {
       }
       if (kIsShort) return signals.rows.filled(0).arrive();
       if (!kHasOutputTile || !is_whole(tile, group) || !wait_for_claim(n + 1))
-        store_rows<16>(p, tile, claim.kv_head, first_row, target);
+        store_rows(p, tile, claim.kv_head, first_row, target);
       if (!kHasOutputTile) return;
       ptx::fence_async_proxy();
       signals.vacated[group].arrive();

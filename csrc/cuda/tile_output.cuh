@@ -84,9 +84,9 @@ ORTOPS_DEVICE void gate_and_store_rows(const Job& p, const RowTile& tile, int kv
   __syncwarp();
 }
 
-// Writes kCount finished rows, from `first_row` on. The loop is rolled as in `copy_rows`.
+// Writes the 16 finished rows from `first_row` on. The loop is rolled as in `copy_rows`.
 // `change` gets each share, and the row and number that it was read by.
-template <int kCount, int kRows, int kWidth, class Change = Nothing>
+template <int kRows, int kWidth, class Change = Nothing>
 ORTOPS_DEVICE void store_rows(const Job& p, const RowTile& tile, int kv_head, int first_row,
                               const Tile<kRows, kWidth>& source, Change change = {}) {
   using Share = RowShare<kWidth>;
@@ -94,7 +94,7 @@ ORTOPS_DEVICE void store_rows(const Job& p, const RowTile& tile, int kv_head, in
   const int rows = tile.rows - first_row;
   __syncwarp();
 #pragma unroll 1
-  for (int done = 0; done < kCount; done += 8) {
+  for (int done = 0; done < 16; done += 8) {
     Share shares[] = {Share::read(source, first_row + done, 0),
                       Share::read(source, first_row + done, 1)};
 #pragma unroll
