@@ -33,8 +33,10 @@ struct Prefill {
   static constexpr int kKeys = kWidth <= 192 ? 128 : 80;
   static constexpr int kStages = kWidth <= 64 ? 4 : 2;
   static constexpr bool kHasPorters = kWidth == 128 && !kIsShort;
-  // Without a tile of their own, the gate and then the output take the place of Q.
-  static constexpr bool kHasOutputTile = kWidth <= 128 && !kIsShort;
+  static constexpr bool kHasMover = !kIsShort;
+  // Wide heads leave no room for output tiles. After each item, its two warpgroups borrow the next
+  // stage of K and of V.
+  static constexpr bool kBorrowsStages = kHasMover && kWidth > 128;
   static constexpr int kGroups = kIsShort ? 2 : kRows / 64;
   static constexpr int kFirstMathWarp = kHasPorters ? 8 : 4;
   static constexpr int kWarps = kFirstMathWarp + kGroups * 4;
@@ -56,16 +58,14 @@ struct Prefill {
     Ring<Tile<kKeys, kValueWidth>, kStages> values;
   };
 
-  struct TilesWithOutput : Tiles {
-    Tile<kRows, kValueWidth> output;  // an item's gate, and then its output
+  using OutputTile = Tile<RowMover::kRows, kValueWidth>;  // a warpgroup's gate, and then its output
+
+  struct TilesWithOutputs : Tiles {
+    OutputTile outputs[kGroups];
   };
 
   static constexpr int kBytes =
-      kSharedBytes<std::conditional_t<kHasOutputTile, TilesWithOutput, Tiles>>;
-
-  ORTOPS_DEVICE static bool has_mover(const Job& p) {
-    return kHasOutputTile || (!kIsShort && p.gate.data);
-  }
+      kSharedBytes<std::conditional_t<kIsShort || kBorrowsStages, Tiles, TilesWithOutputs>>;
 
   struct Signals {
     Ring<KeyBits<kKeys>, kStages> visible;
@@ -73,27 +73,30 @@ struct Prefill {
     RingBarriers<kStages, 1> keys, values;
     RingBarriers<4, 32> claimed;
     RingBarriers<2, 32> rows;
-    Barrier nearly_loaded, gate_due, edge_landed;
-    Barrier vacated[kGroups];  // a warpgroup has left its rows of the output's tile to the mover
-    Barrier ready[kGroups];    // the mover has given them back, with the gate if there is one
+    Barrier nearly_loaded, edge_landed;
+    Barrier vacated[kGroups];  // a warpgroup has left its output tile to the mover
+    Barrier ready[kGroups];    // it may write there again, and the gate is in, if there is one
+    Barrier lent[kGroups];     // a loader has left a stage to the mover
     Barrier second_landed;     // the porters' first Q is in; until then a gate would only delay it
     Barrier staged;            // the first Q is in, if the guess was right
     Barrier started;           // the first K is in; until then other loads would only delay it
 
-    ORTOPS_DEVICE void init(bool has_mover) {
+    ORTOPS_DEVICE void init() {
       keys.init(1, kRows / 16);
       values.init(1, kRows / 16);
-      claimed.init(1, kWarps - 2 + has_mover);
+      claimed.init(1, kWarps - 2 + kHasMover);
       rows.init(ptx::kWarpgroup, kGroups * 4);
       nearly_loaded.init(1);
-      gate_due.init(1);
       edge_landed.init(1);
       started.init(1);
       staged.init(kGroups * ptx::kWarpgroup);
-      if (!has_mover) return;
+      if (!kHasMover) return;
       for (Barrier& barrier : vacated) barrier.init(ptx::kWarpgroup);
       for (Barrier& barrier : ready) barrier.init(1);
-      second_landed.init(ptx::kWarpgroup);
+      if (kHasPorters) second_landed.init(ptx::kWarpgroup);
+      if constexpr (kBorrowsStages) {
+        for (Barrier& barrier : lent) barrier.init(1);
+      }
     }
   };
 
@@ -103,13 +106,19 @@ struct Prefill {
   Tiles& tiles;
   Signals& signals;
 
-  ORTOPS_DEVICE auto& output_tile() {
-    if constexpr (kHasOutputTile) {
-      return static_cast<TilesWithOutput&>(tiles).output;
-    } else {
+  // `use` is the one after the item's last keys. A short tile's output takes the place of Q.
+  ORTOPS_DEVICE auto& output_tile(int group, unsigned use = 0) {
+    if constexpr (kIsShort) {
       return tiles.rows[0];
+    } else if constexpr (kBorrowsStages) {
+      return *reinterpret_cast<OutputTile*>(group ? tiles.values[use].bytes
+                                                  : tiles.keys[use].bytes);
+    } else {
+      return static_cast<TilesWithOutputs&>(tiles).outputs[group];
     }
   }
+
+  ORTOPS_DEVICE auto& lender_of(int group) { return group ? signals.values : signals.keys; }
 
   // The mover can only store all of a warpgroup's rows.
   ORTOPS_DEVICE static bool is_whole(const RowTile& tile, int group) {

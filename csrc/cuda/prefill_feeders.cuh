@@ -16,21 +16,20 @@ struct Movers {
 template <class Block>
 struct Feeders : Block {
   using T = typename Block::T;
-  using Block::is_whole, Block::first_key_of, Block::end_of, Block::output_tile,
+  using Block::is_whole, Block::first_key_of, Block::end_of, Block::output_tile, Block::lender_of,
       Block::wait_for_claim, Block::for_each_claim;
-  using Block::kIsShort, Block::kHasPorters, Block::kHasOutputTile, Block::kWidth,
+  using Block::kIsShort, Block::kHasPorters, Block::kHasMover, Block::kBorrowsStages, Block::kWidth,
       Block::kValueWidth, Block::kKeys, Block::kGroups, Block::kLanes;
   using Block::p, Block::prompts, Block::deal, Block::tiles, Block::signals;
 
   static constexpr bool kPrefetchesRows = !kHasPorters && !kIsShort;  // for the math warps
   // An item is claimed when the one before has this many tiles left to load, in time for its Q.
   static constexpr int kLeadTiles = kHasPorters ? 6 : 1;
-  static constexpr int kGateLeadTiles = 4;  // the same for a gate's prefetch, without porters
 
   static Movers make_movers(const Job& p) {
     Movers movers;
-    if (!kIsShort && p.gate.data) movers.gate = RowMover(p, p.gate, p.value_size);
-    if (kHasOutputTile) movers.output = RowMover(p, output_of(p), p.value_size);
+    if (kHasMover && p.gate.data) movers.gate = RowMover(p, p.gate, p.value_size);
+    if (kHasMover) movers.output = RowMover(p, output_of(p), p.value_size);
     return movers;
   }
 
@@ -60,28 +59,32 @@ struct Feeders : Block {
       }
       __syncwarp();
       if (claim.kv_head >= p.kv_heads) return;
-      if (kPrefetchesRows && n > 0) prefetch_heads(p.query, claim);
-      if (kPrefetchesRows && p.gate.data) {
-        signals.gate_due.wait(n);
-        prefetch_heads(p.gate, claim);
-      }
+      if (kPrefetchesRows && n > 0) prefetch_queries(claim);
       signals.nearly_loaded.wait(n);
       __syncwarp();
     }
   }
 
-  ORTOPS_DEVICE void prefetch_heads(const Tokens& array, const Claim& claim) {
+  ORTOPS_DEVICE void prefetch_queries(const Claim& claim) {
     const RowTile& tile = claim.tile;
 #pragma unroll 1
     for (int row = lane_index(); row < tile.rows; row += 32) {
       const RowPlace place = place_of(p, claim.kv_head, tile.first_row + row);
-      const T* head = static_cast<const T*>(array.data) +
-                      array.index(tile.sequence.first_token + place.query, place.head);
+      const T* head = static_cast<const T*>(p.query.data) +
+                      p.query.index(tile.sequence.first_token + place.query, place.head);
 #pragma unroll
       for (int slab = 0; slab < kWidth; slab += kSlabWidth) {
         if (slab < p.head_size) ptx::prefetch_line(head + slab);
       }
     }
+  }
+
+  ORTOPS_DEVICE void lend_stage(int group, unsigned use) {
+    lender_of(group).wait_until_free(use);
+    __syncwarp();
+    if (lane_index() > 0) return;
+    lender_of(group).filled(use).arrive();  // keeps the phases in step
+    signals.lent[group].arrive();
   }
 
   ORTOPS_DEVICE void load_keys(const CacheMap& cache) {
@@ -94,17 +97,13 @@ struct Feeders : Block {
         signals.keys.wait_until_free(use);
         if (lane_index() == 0) signals.visible[use] = load.visible;
         load.start(tiles.keys[use], claim.kv_head, signals.keys.filled(use));
-        const auto announce = [&](int tiles_left, ptx::Barrier& barrier) {
-          const int due =
-              greater(end_of(claim.tile) - 1 - tiles_left * kKeys, claim.tile.keys.begin);
-          if (lane_index() == 0 && key <= due && due < key + kKeys) barrier.arrive();
-        };
-        if (kPrefetchesRows && p.gate.data) announce(kGateLeadTiles, signals.gate_due);
-        announce(kLeadTiles, signals.nearly_loaded);
+        const int due = greater(end_of(claim.tile) - 1 - kLeadTiles * kKeys, claim.tile.keys.begin);
+        if (lane_index() == 0 && key <= due && due < key + kKeys) signals.nearly_loaded.arrive();
         if (use > 0) continue;
         signals.keys.wait_until_full(0);
         if (lane_index() == 0) signals.started.arrive();
       }
+      if constexpr (kBorrowsStages) lend_stage(0, use++);
     });
   }
 
@@ -126,52 +125,70 @@ struct Feeders : Block {
         __syncwarp();
         if (lane_index() == 0) signals.values.filled(use).arrive();
       }
+      if constexpr (kBorrowsStages) lend_stage(1, use++);
     });
   }
 
-  ORTOPS_DEVICE void load_gate(const RowMover& gate, const Claim& claim, int group) {
-    gate.load<kValueWidth>(p, claim.tile, claim.kv_head, group * 64, output_tile(),
-                           signals.ready[group]);
+  // Gives a warpgroup its output tile, with the gate in it if there is one.
+  ORTOPS_DEVICE void hand_over(const RowMover& gate, const Claim& claim, int group,
+                               unsigned use = 0) {
+    if (p.gate.data) {
+      gate.load<kValueWidth>(p, claim.tile, claim.kv_head, group * 64, output_tile(group, use),
+                             signals.ready[group]);
+    } else if (lane_index() == 0) {
+      signals.ready[group].arrive();
+    }
   }
 
-  // The mover's job without an output tile: each gate follows its warpgroup's last scores.
-  ORTOPS_DEVICE void replace_queries(const RowMover& gate) {
+  ORTOPS_DEVICE void store_output(const RowMover& output, const Claim& claim, int group,
+                                  unsigned use = 0) {
+    if (!uniform(is_whole(claim.tile, group))) return;
+    output.store<kValueWidth>(p, claim.tile, claim.kv_head, group * 64, output_tile(group, use));
+  }
+
+  // The mover's job with borrowed stages: it brings an item's gates, takes its outputs, and gives
+  // the stages back.
+  ORTOPS_DEVICE void borrow_stages(const Movers& movers) {
+    unsigned use = 0;
     for_each_claim([&](const Claim& claim, unsigned n) {
+      use += uniform(ceil_div<unsigned>(end_of(claim.tile) - first_key_of(claim.tile), kKeys));
+#pragma unroll 1
+      for (int group = 0; group < kGroups; ++group) {
+        signals.lent[group].wait(n);
+        hand_over(movers.gate, claim, group, use);
+      }
+      if (!wait_for_claim(n + 1)) return;
 #pragma unroll 1
       for (int group = 0; group < kGroups; ++group) {
         signals.vacated[group].wait(n);
-        load_gate(gate, claim, group);
+        store_output(movers.output, claim, group, use);
+        lender_of(group).release_for(kGroups * 4, use);
       }
+      ++use;
     });
   }
 
-  // With one: late in each item, it takes the previous output and brings the gate. The last output
-  // is left to the math warps, which have nothing else to do then.
+  // With output tiles: late in each item, it takes the previous output and brings the gate.
   ORTOPS_DEVICE void replace_outputs(const Movers& movers) {
     for (unsigned n = 0; wait_for_claim(n); ++n) {
       const bool has_next = wait_for_claim(n + 1);
       if (n == 0) signals.started.wait(0);
       if (n == 0 && has_next && kHasPorters) signals.second_landed.wait(0);
-      const Claim& done = signals.claims[n - 1];
 #pragma unroll 1
       for (int group = 0; group < kGroups; ++group) {
         signals.vacated[group].wait(n - 1);
-        if (n > 0 && uniform(is_whole(done.tile, group)))
-          movers.output.store<kValueWidth>(p, done.tile, done.kv_head, group * 64, output_tile());
-        if (p.gate.data) {
-          load_gate(movers.gate, signals.claims[n], group);
-        } else if (lane_index() == 0) {
-          signals.ready[group].arrive();
-        }
+        if (n > 0) store_output(movers.output, signals.claims[n - 1], group);
+        hand_over(movers.gate, signals.claims[n], group);
       }
       if (n > 0) signals.claimed.release(n - 1);
     }
   }
 
+  // The last output is left to the math warps, which have nothing else to do then.
   ORTOPS_DEVICE void move_rows(const Movers& movers) {
     if (p.gate.data) movers.gate.prefetch_maps();
-    if (kHasOutputTile) movers.output.prefetch_maps();
-    kHasOutputTile ? replace_outputs(movers) : replace_queries(movers.gate);
+    movers.output.prefetch_maps();
+    kBorrowsStages ? borrow_stages(movers) : replace_outputs(movers);
   }
 
   // A porter has 32 rows. During an item it brings the next one's Q. The first Q is left to the

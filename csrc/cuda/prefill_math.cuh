@@ -14,11 +14,11 @@ namespace ortops::cuda {
 template <class Block>
 struct MathWarps : Block {
   using T = typename Block::T;
-  using Block::has_mover, Block::is_whole, Block::first_key_of, Block::end_of, Block::output_tile,
+  using Block::is_whole, Block::first_key_of, Block::end_of, Block::output_tile,
       Block::wait_for_claim, Block::for_each_claim;
-  using Block::kIsShort, Block::kHasPorters, Block::kHasOutputTile, Block::kTurnBarrier,
-      Block::kGroupBarrier, Block::kWidth, Block::kValueWidth, Block::kRows, Block::kKeys,
-      Block::kGroups, Block::kLanes;
+  using Block::kIsShort, Block::kHasPorters, Block::kHasMover, Block::kBorrowsStages,
+      Block::kTurnBarrier, Block::kGroupBarrier, Block::kWidth, Block::kValueWidth, Block::kRows,
+      Block::kKeys, Block::kGroups, Block::kLanes;
   using Block::p, Block::prompts, Block::deal, Block::tiles, Block::signals;
 
   static constexpr int kStagedRows = kRows / kGroups / 4;  // of Q, by a math warp
@@ -61,8 +61,8 @@ struct MathWarps : Block {
   }
 
   // Waits for a claim and stages a math warp's rows of its Q; false after the last item. `claim` is
-  // a guess, or has no rows. A wrong one has still fetched the code, which takes longer than
-  // running it.
+  // the one whose rows are on their way, if any. For the first item that is a guess, and a wrong
+  // one has still fetched the code, which takes longer than running it.
   ORTOPS_DEVICE bool stage_own_queries(unsigned n, int first_row, Claim claim) {
     const auto wait_for_angles = [&] {
       if (prompts.gathered_in_prepare) ptx::wait_for_previous_kernel();
@@ -113,10 +113,7 @@ struct MathWarps : Block {
     if (kHasPorters) stage_own_queries(0, first_row, guess);
     if (group == kGroups - 1) pass_turn(group);
     const auto next_claim = [&](unsigned n) {
-      if (kIsShort || kHasPorters) return wait_for_claim(n);
-      const bool more = stage_own_queries(n, first_row, guess);
-      guess = {};
-      return more;
+      return kIsShort || kHasPorters ? wait_for_claim(n) : stage_own_queries(n, first_row, guess);
     };
     for_each_claim(next_claim, [&](const Claim& claim, unsigned n) {
       const RowTile& tile = claim.tile;
@@ -149,7 +146,6 @@ struct MathWarps : Block {
         ptx::wait_for_products<later_products.value>();
         ptx::pin(scores);
         signals.keys.release(use);
-        if (!kHasOutputTile && has_mover(p) && key + kKeys >= end) signals.vacated[group].arrive();
       };
       // ptxas must see a wait on every path, also where no product is pending.
       const auto finish_output = [&](bool is_pending = true) {
@@ -200,33 +196,39 @@ struct MathWarps : Block {
         }
       }
 
-      auto& target = output_tile();
-      const bool is_gated = !kIsShort && p.gate.data;
+      auto& target = output_tile(group, use);
       start_output();
       if (kHasPorters) signals.rows.release(n);
       float factors[2];
       rows.finish(p, tile, claim.kv_head, first_row, factors);
-      // Q is about to be overwritten, unless the mover or the porters wait for that.
-      if (!kHasPorters && (kHasOutputTile || !is_gated))
+      if constexpr (!kHasPorters) {
+        // Q is about to be overwritten: by the next one, or by a short tile's output.
         ptx::sync_barrier(kGroupBarrier + group, ptx::kWarpgroup);
-      // With a wait in each branch, nvcc 13.0 would keep a wide head's output in memory.
-      if (!kHasPorters) finish_output();
-      if (has_mover(p)) signals.ready[group].wait(n);
+        const Claim& next = signals.claims[n + 1];
+        if (!kIsShort && wait_for_claim(n + 1))
+          copy_queries<kStagedRows>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
+        // With a wait in each branch, nvcc 13.0 would keep a wide head's output in memory.
+        finish_output();
+      }
+      if (kHasMover) signals.ready[group].wait(n);
       const auto finish_late = [&] {
         if (kHasPorters) finish_output();
       };
-      if (!is_gated) {
+      const int own_row = unsigned(first_row) % 64;
+      if (kIsShort || !p.gate.data) {
         finish_late();
-        deposit_matrices<T>(output, factors, target, first_row);
+        deposit_matrices<T>(output, factors, target, own_row);
       } else {
-        deposit_gated<T>(output, factors, target, first_row, finish_late);
+        deposit_gated<T>(output, factors, target, own_row, finish_late);
       }
       if (kIsShort) return signals.rows.filled(0).arrive();
-      if (!kHasOutputTile || !is_whole(tile, group) || !wait_for_claim(n + 1))
+      const bool has_next = wait_for_claim(n + 1);
+      if (!has_next || !is_whole(tile, group))
         store_rows(p, tile, claim.kv_head, first_row, target);
-      if (!kHasOutputTile) return;
       ptx::fence_async_proxy();
       signals.vacated[group].arrive();
+      if (kBorrowsStages) ++use;
+      if (!kHasPorters) guess = has_next ? signals.claims[n + 1] : Claim{};
     });
 
     if (group == 0) take_turn(group);  // leaves no arrival behind

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
   if (threadIdx.x == 0) {
     ptx::prefetch_map(keys.map);
     ptx::prefetch_map(values.map);
-    signals.init(Kernel::has_mover(job));
+    signals.init();
     ptx::fence_async_proxy();
   }
   __syncwarp();
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(Kernel::kWarps * 32, 1)
     ptx::begin_kernel();  // the others wait for a claim
     if (warp == 0) return feeders.load_keys(keys);
     if (warp == 1) return feeders.load_values(values);
-    if (Kernel::has_mover(p)) feeders.move_rows(movers);
+    if constexpr (Kernel::kHasMover) feeders.move_rows(movers);
   } else if (Kernel::kHasPorters && warp_index() < Kernel::kFirstMathWarp) {
     ptx::shrink_registers<Kernel::kPorterRegisters>();
     if constexpr (Kernel::kHasPorters) feeders.carry_queries((warp_index() - 4) * 32);

@@ -33,6 +33,12 @@ class RingBarriers {
     if (lane_index() < kReaders) empty_[use % kStages].arrive();
   }
 
+  // By one warp, for so many consumers that skip this use.
+  ORTOPS_DEVICE void release_for(int warps, unsigned use) {
+    __syncwarp();
+    if (lane_index() < warps * kReaders) empty_[use % kStages].arrive();
+  }
+
  private:
   ptx::Barrier full_[kStages], empty_[kStages];
 };

@@ -1,5 +1,5 @@
-// One warp moves a warpgroup's 64 rows between a tile and an array of heads, with the copy
-// engine.
+// One warp moves a warpgroup's 64 rows between a tile of their own and an array of heads, with
+// the copy engine.
 //
 // A box takes the same heads of each of its tokens. So one long box has the tokens that are whole
 // wherever the rows begin, and short ones have the rest. Groups of 2^k heads need only one box.
@@ -36,7 +36,7 @@ class RowMover {
     if (long_rows_ != kRows) ptx::prefetch_map(short_);
   }
 
-  // Counts as one arrival at `landed`. Rows past the tile's end get anything.
+  // Counts as one arrival at `landed`. Rows past the end of `tile` get anything.
   template <int kWidth, class Target>
   ORTOPS_DEVICE void load(const Job& p, const RowTile& tile, int kv_head, int first_row,
                           Target& target, ptx::Barrier& landed) const {
@@ -45,7 +45,7 @@ class RowMover {
                      [&](auto&&... box) { ptx::load_box</*kReadOnce=*/true>(box..., landed); });
   }
 
-  // The tile must have all the rows. Returns when `source` has been read.
+  // `tile` must have all the rows. Returns when `source` has been read.
   template <int kWidth, class Source>
   ORTOPS_DEVICE void store(const Job& p, const RowTile& tile, int kv_head, int first_row,
                            const Source& source) const {
@@ -69,7 +69,7 @@ class RowMover {
       if (ptx::is_elected()) {
 #pragma unroll
         for (int slab = 0; slab < kWidth / kSlabWidth; ++slab) {
-          move(rows.address() + slab * rows.kSlabBytes + row * kSlabRowBytes,
+          move(rows.address() + slab * rows.kSlabBytes + (row - first_row) * kSlabRowBytes,
                is_long ? long_ : short_, slab * kSlabWidth, head, first_token + query);
         }
       }

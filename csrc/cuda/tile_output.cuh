@@ -84,8 +84,9 @@ ORTOPS_DEVICE void gate_and_store_rows(const Job& p, const RowTile& tile, int kv
   __syncwarp();
 }
 
-// Writes the 16 finished rows from `first_row` on. The loop is rolled as in `copy_rows`.
-// `change` gets each share, and the row and number that it was read by.
+// Writes the 16 finished rows from `first_row` on; `source` may hold one warpgroup's alone. The
+// loop is rolled as in `copy_rows`. `change` gets each share, and the row and number that it was
+// read by.
 template <int kRows, int kWidth, class Change = Nothing>
 ORTOPS_DEVICE void store_rows(const Job& p, const RowTile& tile, int kv_head, int first_row,
                               const Tile<kRows, kWidth>& source, Change change = {}) {
@@ -95,12 +96,12 @@ ORTOPS_DEVICE void store_rows(const Job& p, const RowTile& tile, int kv_head, in
   __syncwarp();
 #pragma unroll 1
   for (int done = 0; done < 16; done += 8) {
-    Share shares[] = {Share::read(source, first_row + done, 0),
-                      Share::read(source, first_row + done, 1)};
+    const int from = unsigned(first_row) % kRows + done;
+    Share shares[] = {Share::read(source, from, 0), Share::read(source, from, 1)};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = done + Share::row(i);
-      change(shares[i], first_row + done, i);
+      change(shares[i], from, i);
       shares[i].write(outputs[row], p.value_size, row < rows);
     }
   }
