@@ -72,12 +72,16 @@ struct Cache {
     store_float(group_format, group_params, index + 1, map.offset);
   }
 
-  // The parameters of a group whose values span [low, high], rounded as they will be stored.
+  // The parameters that take codes 0..largest to [low, high], rounded as they will be stored.
+  ORTOPS_SHARED Affine fit_range(float low, float high, float largest) const {
+    return {round_float(group_format, (high - low) / largest), round_float(group_format, low)};
+  }
+
+  // Of a group whose values span [low, high]. Float codes have signs, and so need no offset.
   ORTOPS_SHARED Affine fit_group(float low, float high) const {
     const bool shifted = is_unsigned(format);
-    const float span = shifted ? high - low : fmaxf(fabsf(low), fabsf(high));
-    return {round_float(group_format, span / largest_of(format)),
-            shifted ? round_float(group_format, low) : 0.f};
+    return fit_range(shifted ? low : 0.f, shifted ? high : fmaxf(fabsf(low), fabsf(high)),
+                     largest_of(format));
   }
 };
 

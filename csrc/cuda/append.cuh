@@ -20,13 +20,14 @@ ORTOPS_DEVICE void write_codes(const Cache& cache, int slot, int head, int chann
   reinterpret_cast<CodeWord<kFormat>*>(cache.row(slot, head))[channel / 8] = word;
 }
 
-// A group is whole chunks, but rotary decides which lanes have them.
+// The ranges of the groups that a lane's two chunks are in, as pairs of -min and max. A group is
+// whole chunks, but rotary decides which lanes have them.
 template <class T>
-ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head, const HeadLayout& layout,
-                                const HeadPart& part) {
+ORTOPS_DEVICE void find_spans(const Cache& cache, int lanes, const HeadPart& part,
+                              const int (&groups)[2], uint32_t (&spans)[2]) {
+  constexpr int kAtOnce = 4;  // groups, whose shuffles overlap
   const uint32_t empty = pack<T>(-INFINITY, -INFINITY);
-  uint32_t own[2], spans[2] = {};  // pairs of -min and max
-  int groups[2];
+  uint32_t own[2];
 #pragma unroll
   for (int c = 0; c < 2; ++c) {
     float low = INFINITY, high = -INFINITY;
@@ -36,33 +37,65 @@ ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head, const He
       high = fmaxf(high, channel_of<T>(part.chunks[c], i));
     }
     own[c] = pack<T>(-low, high);
-    groups[c] = layout.channel(c) < cache.width ? layout.channel(c) / cache.group_size : -1;
   }
 #pragma unroll 1
-  for (int group = 0; group < cache.groups; ++group) {
-    uint32_t span =
-        pair_max<T>(groups[0] == group ? own[0] : empty, groups[1] == group ? own[1] : empty);
-    for (int bit = 1; bit < layout.lanes(); bit *= 2)
-      span = pair_max<T>(span, __shfl_xor_sync(kAllLanes, span, bit));
-    if (groups[0] == group) spans[0] = span;
-    if (groups[1] == group) spans[1] = span;
+  for (int first = 0; first < cache.groups; first += kAtOnce) {
+    uint32_t found[kAtOnce];
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+      found[k] = pair_max<T>(groups[0] == first + k ? own[0] : empty,
+                             groups[1] == first + k ? own[1] : empty);
+    }
+#pragma unroll 1
+    for (int bit = 1; bit < lanes; bit *= 2) {
+#pragma unroll
+      for (uint32_t& span : found) span = pair_max<T>(span, __shfl_xor_sync(kAllLanes, span, bit));
+    }
+#pragma unroll
+    for (int e = 0; e < 2 * kAtOnce; ++e) {
+      if (groups[e % 2] == first + e / 2) spans[e % 2] = found[e / 2];
+    }
   }
+}
+
+template <class T>
+ORTOPS_DEVICE void write_groups(Cache cache, int slot, int head, const HeadLayout& layout,
+                                const HeadPart& part) {
+  const bool is_wide = cache.format == Format::kUInt8;
+  const float largest = is_wide ? 255.f : 15.f;
+  // No change, but the compiler then leaves out the code for bfloat16.
+  cache.group_format = cache.parameter_bytes() == 2 ? Format::kFloat16 : Format::kFloat32;
+
+  int groups[2];
+#pragma unroll
+  for (int c = 0; c < 2; ++c) {
+    // The half keeps the quotient clear of whole numbers, where an estimate could fall short.
+    const int group = __fdividef(layout.channel(c) + 0.5f, cache.group_size);
+    groups[c] = layout.channel(c) < cache.width ? group : -1;
+  }
+  uint32_t spans[2] = {};
+  find_spans<T>(cache, layout.lanes(), part, groups, spans);
+
+  uint8_t* row = cache.row(slot, head);
 #pragma unroll
   for (int c = 0; c < 2; ++c) {
     if (slot == kNoSlot || groups[c] < 0) continue;
-    const int channel = layout.channel(c), bits = cache.format == Format::kUInt8 ? 8 : 4;
     const float2 span = unpack<T>(spans[c]);
-    const Affine map = cache.fit_group(-span.x, span.y);
-    uint64_t word = 0;
+    const Affine map = cache.fit_range(-span.x, span.y, largest);
+    uint32_t halves[2] = {};  // four codes each
 #pragma unroll
     for (int i = 7; i >= 0; --i) {
       const float above = channel_of<T>(part.chunks[c], i) - map.offset;
       const float code = map.scale == 0.f ? 0.f : __fdividef(above, map.scale);
-      word = word << bits | round_into(code, 0.f, (1 << bits) - 1);
+      halves[i / 4] =
+          halves[i / 4] * (is_wide ? 256 : 16) + __float2uint_rn(fminf(fmaxf(code, 0.f), largest));
     }
-    uint8_t* row = cache.row(slot, head);
-    if (bits == 8) reinterpret_cast<uint64_t*>(row)[channel / 8] = word;
-    if (bits == 4) reinterpret_cast<uint32_t*>(row)[channel / 8] = word;
+    const unsigned channel = layout.channel(c);
+    if (is_wide) {
+      reinterpret_cast<uint2*>(row)[channel / 8] = {halves[0], halves[1]};
+    } else {
+      reinterpret_cast<uint32_t*>(row)[channel / 8] = halves[0] | halves[1] << 16;
+    }
     if (channel == groups[c] * cache.group_size) cache.write_group(slot, head, groups[c], map);
   }
 }
@@ -127,15 +160,21 @@ class NewPart {
   ORTOPS_DEVICE void rotate(const HeadPart& angles) { transform_.rotate(key_, {angles}); }
 
   ORTOPS_DEVICE void write(int slot) const {
-    store(p_.key, slot, key_[0]);
-    if (p_.new_value.data) store(p_.value, slot, value_);
+    if constexpr (is_unsigned(kFormat)) {
+      // Rolled, since fetching this code takes longer than running it.
+      HeadPart part = key_[0];
+#pragma unroll 1
+      for (int side = 0; side < (p_.new_value.data ? 2 : 1); ++side, part = value_)
+        write_groups<T>(side ? p_.value : p_.key, slot, head_, transform_, part);
+    } else {
+      store(p_.key, slot, key_[0]);
+      if (p_.new_value.data) store(p_.value, slot, value_);
+    }
   }
 
  private:
   ORTOPS_DEVICE void store(const Cache& cache, int slot, const HeadPart& part) const {
-    if constexpr (is_unsigned(kFormat)) {
-      write_groups<T>(cache, slot, head_, transform_, part);
-    } else if constexpr (bits_of(kFormat) == 16) {
+    if constexpr (bits_of(kFormat) == 16) {
       uint8_t* row = ptx::summed(cache.row(slot, head_));
 #pragma unroll
       for (int c = 0; c < 2; ++c) {

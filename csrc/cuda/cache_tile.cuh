@@ -68,14 +68,14 @@ class GroupTile {
       for (int group = 0; group < kGroups; ++group) {
         const float* first = &words[group * kWords / 4][group * kWords % 4];
         const float2 map = widen_group(2 * kWords, {first[0], first[kWords - 1]});
-        const uint32_t both =
-            pack<T>(map.x * kCodeUnit<T, kFormat>, map.y + kMiddleCode<kFormat> * map.x);
+        const float scale = map.x * kCodeUnit<T, kFormat>;
+        const float middle = map.y + kMiddleCode<kFormat> * map.x;
         const uint32_t target = written_ + group * kGroupBytes;
         if constexpr (kTransposed) {
-          ptx::store_shared<16>(target, both);
-          ptx::store_shared<16>(target + 4, both >> 16);
+          ptx::store_shared<16>(target, pack<T>(scale, 0.f));
+          ptx::store_shared<16>(target + 4, pack<T>(middle, 0.f));
         } else {
-          ptx::store_shared<32>(target, both);
+          ptx::store_shared<32>(target, pack<T>(scale, middle));
         }
       }
     };

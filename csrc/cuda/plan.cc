@@ -158,7 +158,7 @@ Streaming choose_streaming(const Problem& p, const Device& device) {
   return {8, 1, heads * p.max_keys <= device.multiprocessors * kPrefetchedKeys};
 }
 
-Append choose_append(const Problem& p, const Plan& plan) {
+Append choose_append(const Problem& p, const Device& device, const Plan& plan) {
   if (!p.new_key.data) return Append::kNone;
   const bool by_vector = fits_tensor_cores(p) && has_aligned_caches(p) && is_aligned(p.new_key) &&
                          is_aligned(p.new_value) && transforms_by_vector(p, p.key_norm) &&
@@ -169,7 +169,11 @@ Append choose_append(const Problem& p, const Plan& plan) {
   const bool in_split = plan.split != SplitKernel::kGeneric && plan.prompt == PromptKernel::kNone &&
                         !plan.prepare_query && !p.paging.slot_mapping &&
                         p.max_queries <= kShortStep;
-  return in_split ? Append::kInSplit : Append::kByVector;
+  // A block waits for the append of each of its pieces. With 4-bit keys, which are bound by
+  // arithmetic, its neighbour cannot make up for that.
+  const bool many_pieces = int64_t{p.lengths.batch} * p.kv_heads > 2 * device.multiprocessors;
+  const bool stalls = many_pieces && bits_of(p.key.format) == 4;
+  return in_split && !stalls ? Append::kInSplit : Append::kByVector;
 }
 
 IdCheck choose_id_check(const Problem& p, const Plan& plan) {
@@ -196,7 +200,7 @@ Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
   const bool transformed = p.rotary.cos || p.query_norm.weight;
   // A negative scale would turn the largest dot product into the smallest score; Q takes its sign.
   plan.prepare_query = p.query_format != p.format || p.scale < 0.f || (transformed && !in_prologue);
-  plan.append = choose_append(p, plan);
+  plan.append = choose_append(p, device, plan);
   plan.id_check = choose_id_check(p, plan);
   return plan;
 }
