@@ -53,6 +53,13 @@ DECODE = {
     **both("rows128-d256", ((500, 16),), heads=(8, 1), dim=256),
     **both("rows100-g1", ((0, 100), (333, 70)), heads=(2, 2), rotary=32),
     **both("batch300", scattered(300, 150), dim=32, rotary=32),
+    **each(  # so many pieces that `prepare` appends
+        one(layout, f"batch300-{cache}", scattered(300, 90), cache=cache, rotary=32, **rest)
+        for layout, cache, rest in (
+            ("dense", "int4", {}),
+            ("paged", "uint4", {"group": 32, "norm": "qk", "mrope": "sections", "gate": True}),
+        )
+    ),
     **both("batch37", scattered(37, 700), heads=(8, 2), dim=32, tight=True),
     **one("paged", "one-long", (*scattered(70, 40), (2900, 1)), dim=128),
     **each(one("paged", f"block{b}", CONTEXTS, block=b, dim=128, rotary=128) for b in (1, 48, 256)),
@@ -107,6 +114,8 @@ DECODE = {
             (256, 64, PAIR, {"dtype": "fp16", "heads": (16, 2)}),
             (96, 64, PAIR, {}),
             (128, 48, PAIR, {}),
+            (224, 40, VERIFY, {}),
+            (256, 56, PAIR, {"interleaved": True}),
             (96, 32, PAIR, {"params": "fp32", "poison": True}),
             (256, 32, PAIR, {"params": "fp32", "heads": (4, 1)}),
         )
@@ -161,6 +170,14 @@ PREFILL = {
         for g in (1, 3, 6, 12, 48, 64, 71, 160)
         for d, v in ((24, 24), (72, 72), (80, 16), (136, 136))
         for lengths in [prompts(*[650 // g + 1] * 20)]
+    ),
+    **each(  # wide heads borrow stages, after odd and even numbers of key tiles
+        one("paged", f"borrowed-{name}", ((0, 70), (90, 40), (170, 33)) * 8, heads=(32, 8), **rest)
+        for name, rest in (
+            ("plain", {"dim": 200, "rotary": 32}),
+            ("gated-nan", {"dim": 136, "gate": True, "window": 50, "poison": True}),
+            ("d136-16", {"dim": 136, "v_dim": 16, "dtype": "fp16"}),
+        )
     ),
     **each(  # the first sequence is no guide to a block's first tile
         one("paged", f"first-{name}-d{d}", (first, (30, 200)), dim=d, rotary=64, **BLOCK)
@@ -426,7 +443,7 @@ PREFILL_GRID = grid(
     "dense-int8-batch "
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
     "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-turns-7 paged-ids-checked-ahead "
-    "paged-ids-rounds-read-only paged-boxes-g3-d72 paged-boxes-g6-d136 "
+    "paged-ids-rounds-read-only paged-boxes-g3-d72 paged-boxes-g6-d136 paged-borrowed-d136-16 "
     "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128",
 )
 
