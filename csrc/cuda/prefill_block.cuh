@@ -90,9 +90,10 @@ struct Prefill {
       edge_landed.init(1);
       started.init(1);
       staged.init(kGroups * ptx::kWarpgroup);
-      if (!kHasMover) return;
-      for (Barrier& barrier : vacated) barrier.init(ptx::kWarpgroup);
-      for (Barrier& barrier : ready) barrier.init(1);
+      if constexpr (kHasMover) {
+        for (Barrier& barrier : vacated) barrier.init(ptx::kWarpgroup);
+        for (Barrier& barrier : ready) barrier.init(1);
+      }
       if (kHasPorters) second_landed.init(ptx::kWarpgroup);
       if constexpr (kBorrowsStages) {
         for (Barrier& barrier : lent) barrier.init(1);
