@@ -87,8 +87,7 @@ ORTOPS_DEVICE void write_groups(Cache cache, int slot, int head, const HeadLayou
     for (int i = 7; i >= 0; --i) {
       const float above = channel_of<T>(part.chunks[c], i) - map.offset;
       const float code = map.scale == 0.f ? 0.f : __fdividef(above, map.scale);
-      halves[i / 4] =
-          halves[i / 4] * (is_wide ? 256 : 16) + __float2uint_rn(fminf(fmaxf(code, 0.f), largest));
+      halves[i / 4] = halves[i / 4] * (is_wide ? 256 : 16) + round_into(code, 0.f, largest);
     }
     const unsigned channel = layout.channel(c);
     if (is_wide) {

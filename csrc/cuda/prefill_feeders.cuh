@@ -162,7 +162,7 @@ struct Feeders : Block {
       for (int group = 0; group < kGroups; ++group) {
         signals.vacated[group].wait(n);
         store_output(movers.output, claim, group, use);
-        lender_of(group).release_for(kGroups * 4, use);
+        lender_of(group).release(use, kGroups * 4);
       }
       ++use;
     });

@@ -28,13 +28,8 @@ class RingBarriers {
     empty_[use % kStages].wait(use / kStages - 1);
   }
 
-  ORTOPS_DEVICE void release(unsigned use) {
-    __syncwarp();
-    if (lane_index() < kReaders) empty_[use % kStages].arrive();
-  }
-
-  // By one warp, for so many consumers that skip this use.
-  ORTOPS_DEVICE void release_for(int warps, unsigned use) {
+  // One warp may stand in for several that skip this use.
+  ORTOPS_DEVICE void release(unsigned use, int warps = 1) {
     __syncwarp();
     if (lane_index() < warps * kReaders) empty_[use % kStages].arrive();
   }
