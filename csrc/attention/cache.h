@@ -1,6 +1,7 @@
 // One strided view of keys or values, whether they are dense, paged, ragged or latent.
 #pragma once
 
+#include "attention/divisor.h"
 #include "attention/formats.h"
 
 namespace ortops {
@@ -28,10 +29,10 @@ struct Cache {
   int width = 0;            // channels in a row
   Format format = Format::kFloat32;
   Scaling scaling = Scaling::kNone;
-  Format group_format = Format::kFloat32;
+  bool has_half_params = false;
   const float* scale = nullptr;  // kPerTensor: (1); kPerChannel: (Nkv, width)
-  void* group_params = nullptr;  // kPerGroup: (slots, Nkv, groups, 2) of group_format
-  int group_size = 0;
+  void* group_params = nullptr;  // kPerGroup: (slots, Nkv, groups, 2) of `group_format`
+  Divisor group_size;
   int groups = 0;
   int heads = 0;  // Nkv
 
@@ -44,8 +45,13 @@ struct Cache {
     return ((slot * heads + head) * groups + group) * 2;
   }
 
-  // Of a scale or an offset. `group_format` is float16 or float32.
-  ORTOPS_SHARED int parameter_bytes() const { return group_format == Format::kFloat16 ? 2 : 4; }
+  ORTOPS_SHARED int group_of(int channel) const { return group_size.quotient(channel); }
+
+  // Of a scale or an offset.
+  ORTOPS_SHARED Format group_format() const {
+    return has_half_params ? Format::kFloat16 : Format::kFloat32;
+  }
+  ORTOPS_SHARED int parameter_bytes() const { return has_half_params ? 2 : 4; }
 
   // The part of the scale that no token changes.
   ORTOPS_SHARED float fixed_scale(int head, int channel) const {
@@ -54,9 +60,9 @@ struct Cache {
 
   ORTOPS_SHARED Affine affine(int64_t slot, int head, int channel) const {
     if (scaling != Scaling::kPerGroup) return {fixed_scale(head, channel), 0.f};
-    const int64_t index = group_index(slot, head, channel / group_size);
-    return {load_float(group_format, group_params, index),
-            load_float(group_format, group_params, index + 1)};
+    const int64_t index = group_index(slot, head, group_of(channel));
+    return {load_float(group_format(), group_params, index),
+            load_float(group_format(), group_params, index + 1)};
   }
 
   ORTOPS_SHARED float read(int64_t slot, int head, int channel) const {
@@ -68,13 +74,13 @@ struct Cache {
 
   ORTOPS_SHARED void write_group(int64_t slot, int head, int group, Affine map) const {
     const int64_t index = group_index(slot, head, group);
-    store_float(group_format, group_params, index, map.scale);
-    store_float(group_format, group_params, index + 1, map.offset);
+    store_float(group_format(), group_params, index, map.scale);
+    store_float(group_format(), group_params, index + 1, map.offset);
   }
 
   // The parameters that take codes 0..largest to [low, high], rounded as they will be stored.
   ORTOPS_SHARED Affine fit_range(float low, float high, float largest) const {
-    return {round_float(group_format, (high - low) / largest), round_float(group_format, low)};
+    return {round_float(group_format(), (high - low) / largest), round_float(group_format(), low)};
   }
 
   // Of a group whose values span [low, high]. Float codes have signs, and so need no offset.

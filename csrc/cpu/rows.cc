@@ -53,9 +53,7 @@ void write_cache_row(const Primitives& simd, const Cache& cache, int slot, int h
       const int end = std::min(i + cache.group_size, cache.width);
       const auto [low, high] = std::minmax_element(values + i, values + end);
       map = cache.fit_group(*low, *high);
-      const int64_t index = cache.group_index(slot, head, i / cache.group_size);
-      store(cache.group_format, cache.group_params, index, map.scale);
-      store(cache.group_format, cache.group_params, index + 1, map.offset);
+      cache.write_group(slot, head, cache.group_of(i), map);
     }
     pending |= quantize(cache.format, map, values[i]) << pending_bits;
     for (pending_bits += bits; pending_bits >= 8; pending_bits -= 8, pending >>= 8) {

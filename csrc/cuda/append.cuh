@@ -59,20 +59,15 @@ ORTOPS_DEVICE void find_spans(const Cache& cache, int lanes, const HeadPart& par
 }
 
 template <class T>
-ORTOPS_DEVICE void write_groups(Cache cache, int slot, int head, const HeadLayout& layout,
+ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head, const HeadLayout& layout,
                                 const HeadPart& part) {
   const bool is_wide = cache.format == Format::kUInt8;
   const float largest = is_wide ? 255.f : 15.f;
-  // No change, but the compiler then leaves out the code for bfloat16.
-  cache.group_format = cache.parameter_bytes() == 2 ? Format::kFloat16 : Format::kFloat32;
 
   int groups[2];
 #pragma unroll
-  for (int c = 0; c < 2; ++c) {
-    // The half keeps the quotient clear of whole numbers, where an estimate could fall short.
-    const int group = __fdividef(layout.channel(c) + 0.5f, cache.group_size);
-    groups[c] = layout.channel(c) < cache.width ? group : -1;
-  }
+  for (int c = 0; c < 2; ++c)
+    groups[c] = layout.channel(c) < cache.width ? cache.group_of(layout.channel(c)) : -1;
   uint32_t spans[2] = {};
   find_spans<T>(cache, layout.lanes(), part, groups, spans);
 

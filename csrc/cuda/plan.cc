@@ -171,8 +171,8 @@ Append choose_append(const Problem& p, const Device& device, const Plan& plan) {
                         p.max_queries <= kShortStep;
   // A block waits for the append of each of its pieces. With 4-bit keys, which are bound by
   // arithmetic, its neighbour cannot make up for that.
-  const bool many_pieces = int64_t{p.lengths.batch} * p.kv_heads > 2 * device.multiprocessors;
-  const bool stalls = many_pieces && bits_of(p.key.format) == 4;
+  const int blocks = plan.streaming.blocks * device.multiprocessors;
+  const bool stalls = int64_t{p.lengths.batch} * p.kv_heads > blocks && bits_of(p.key.format) == 4;
   return in_split && !stalls ? Append::kInSplit : Append::kByVector;
 }
 

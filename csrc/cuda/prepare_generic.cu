@@ -84,7 +84,7 @@ class Row {
   ORTOPS_DEVICE void quantize_groups(const Cache& cache, int slot, int head) {
     int lanes = 32;
     while (lanes > 1 && lanes * cache.groups > 32) lanes /= 2;
-    const int size = lesser(cache.group_size, cache.width);
+    const int size = cache.group_size;
     for (int first = 0; first < cache.groups; first += 32 / lanes) {
       const int group = first + lane_index() / lanes, begin = group * size + lane_index() % lanes;
       const int end = lesser((group + 1) * size, cache.width);

@@ -45,7 +45,7 @@ class WordReader {
     if (cache.scaling != Scaling::kPerGroup) return;
     parameter_bytes_ = cache.parameter_bytes();
     groups_ = {static_cast<uint8_t*>(cache.group_params) +
-                   cache.group_index(0, head, channel / cache.group_size) * parameter_bytes_,
+                   cache.group_index(0, head, cache.group_of(channel)) * parameter_bytes_,
                uint32_t(cache.group_index(1, 0, 0) * parameter_bytes_)};
   }
 

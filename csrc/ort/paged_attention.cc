@@ -193,7 +193,7 @@ class PagedAttention final : public Kernel {
       params.expect_type({kFloat16, kFloat32});
       params.expect_shape({p.paging.blocks, p.paging.block_size, p.kv_heads, cache.groups, 2},
                           "(blocks, block size, kv_num_heads, groups, 2)");
-      cache.group_format = format_of(params.type);
+      cache.has_half_params = params.type == kFloat16;
     } else {
       require(!params, "input '", params.name, "' must be absent unless attribute '",
               storage.type_name, "' is 'PER_GROUP'");

@@ -81,8 +81,8 @@ Cache Storage::view(Format format, int heads, int width, const Tensor& scale) co
   require(!scale, "input '", scale.name, "' must be absent unless attribute '", type_name,
           "' is 'PER_TENSOR' or 'PER_CHANNEL'");
   if (scaling == Scaling::kPerGroup) {
-    cache.group_size = std::min(group_size, width);
-    cache.groups = ceil_div(width, cache.group_size);
+    cache.group_size = Divisor(std::min(group_size, width));
+    cache.groups = ceil_div<int>(width, cache.group_size);
   }
   return cache;
 }
