@@ -69,7 +69,7 @@ ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head, const He
   for (int c = 0; c < 2; ++c)
     groups[c] = layout.channel(c) < cache.width ? cache.group_of(layout.channel(c)) : -1;
   uint32_t spans[2] = {};
-  find_spans<T>(cache, layout.lanes(), part, groups, spans);
+  find_spans<T>(cache, layout.parts(), part, groups, spans);
 
   uint8_t* row = cache.row(slot, head);
 #pragma unroll
@@ -150,7 +150,7 @@ class NewPart {
   ORTOPS_DEVICE HeadPart angles(const Rows& table_rows) const {
     return transform_.angles(table_rows);
   }
-  ORTOPS_DEVICE void normalize() { transform_.normalize(key_); }
+  ORTOPS_DEVICE void normalize() { transform_.normalize(key_[0]); }
   ORTOPS_DEVICE void rotate(const HeadPart& angles) { transform_.rotate(key_, {angles}); }
 
   ORTOPS_DEVICE void write(int slot) const {

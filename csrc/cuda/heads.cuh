@@ -49,24 +49,25 @@ struct TableRows {
   }
 };
 
-// Which channels a lane holds, of the `lanes` neighbours that hold a head. The first parts of a
-// head are those that turn; the rest take the other channels in order.
+// The channels of one of a head's `parts`. The first parts are those that turn. The others take
+// one chunk from each half of the rest, so that an access by neighbouring lanes leaves no gaps.
 class HeadLayout {
  public:
-  ORTOPS_DEVICE HeadLayout(const Rotary& rotary, int part, int lanes)
-      : column_(part * 8), lanes_(lanes) {
+  ORTOPS_DEVICE HeadLayout(const Rotary& rotary, int part, int parts)
+      : column_(part * 8), parts_(parts) {
     const int pairs = rotary.cos ? rotary.pairs : 0;
     turns_ = column_ < pairs;
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      const int in_order = 2 * column_ + 8 * c, other = in_order - 2 * pairs;
-      const int turning = rotary.offset + (rotary.interleaved ? in_order : column_ + c * pairs);
-      channels_[c] = turns_ ? turning : other < rotary.offset ? other : in_order;
+      const int turning = rotary.interleaved ? 2 * column_ + 8 * c : column_ + c * pairs;
+      const int rest = column_ - pairs + c * (parts * 8 - pairs);
+      channels_[c] =
+          turns_ ? rotary.offset + turning : rest + (rest < rotary.offset ? 0 : 2 * pairs);
     }
   }
 
   ORTOPS_DEVICE int channel(int c) const { return channels_[c]; }
-  ORTOPS_DEVICE int lanes() const { return lanes_; }
+  ORTOPS_DEVICE int parts() const { return parts_; }
   ORTOPS_DEVICE bool turns() const { return turns_; }
 
   ORTOPS_DEVICE PartSource locate(const void* array, int64_t head, int width) const {
@@ -76,12 +77,11 @@ class HeadLayout {
   }
 
  protected:
-  int column_, lanes_, channels_[2];
+  int column_, parts_, channels_[2];
   bool turns_;
 };
 
-// The whole warp calls each method. Those take arrays, so that many loads are in flight and each
-// feature costs one branch.
+// The whole warp calls each method.
 template <class T>
 class HeadTransform : public HeadLayout {
  public:
@@ -91,8 +91,8 @@ class HeadTransform : public HeadLayout {
         norm_(norm),
         weight_(locate(norm.weight, 0, norm.weight ? p.head_size : 0).load()) {}
 
-  ORTOPS_DEVICE HeadTransform(const Problem& p, const Norm& norm, int part, int lanes)
-      : HeadTransform(p, norm, HeadLayout(p.rotary, part, lanes)) {}
+  ORTOPS_DEVICE HeadTransform(const Problem& p, const Norm& norm, int part, int parts)
+      : HeadTransform(p, norm, HeadLayout(p.rotary, part, parts)) {}
 
   // A negative row gives zeros.
   ORTOPS_DEVICE HeadPart angles(int row) const {
@@ -122,22 +122,29 @@ class HeadTransform : public HeadLayout {
     return merged;
   }
 
-  template <int kCount>
-  ORTOPS_DEVICE void normalize(HeadPart (&heads)[kCount]) const {
-    if (!norm_.weight) return;
-    const float share = ptx::reciprocal(p_.head_size);
-#pragma unroll
-    for (HeadPart& x : heads) {
-      float squares = 0.f;
-#pragma unroll
-      for (int i = 0; i < kPartWidth; ++i) squares += at(x, i) * at(x, i);
-      const float inverse = rsqrtf(lane_sum(squares, 1, lanes_) * share + norm_.epsilon);
-      const float shift = norm_.shift * inverse;
-      x = make_part([&](int i) { return at(x, i) * (at(weight_, i) * inverse + shift); });
-    }
+  // Of a head that has one part in each lane.
+  ORTOPS_DEVICE void normalize(HeadPart& x) const {
+    if (norm_.weight) scale(x, inverse_rms(squares_of(x), parts_));
   }
 
-  // The heads are of one token, or each of its own.
+  // The steps of `normalize`, for lanes that have several parts.
+  ORTOPS_DEVICE static float squares_of(const HeadPart& x) {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < kPartWidth; ++i) sum += at(x, i) * at(x, i);
+    return sum;
+  }
+
+  ORTOPS_DEVICE float inverse_rms(float squares, int lanes) const {
+    return rsqrtf(lane_sum(squares, 1, lanes) * ptx::reciprocal(p_.head_size) + norm_.epsilon);
+  }
+
+  ORTOPS_DEVICE void scale(HeadPart& x, float inverse) const {
+    const float shift = norm_.shift * inverse;
+    x = make_part([&](int i) { return at(x, i) * (at(weight_, i) * inverse + shift); });
+  }
+
+  // The heads are of one token, or each of its own. Together they cost one branch.
   template <int kCount, int kTokens>
   ORTOPS_DEVICE void rotate(HeadPart (&heads)[kCount], const HeadPart (&angles)[kTokens]) const {
     if (!turns_) return;
@@ -152,7 +159,7 @@ class HeadTransform : public HeadLayout {
 
   ORTOPS_DEVICE void apply(HeadPart (&head)[1], const TableRows& rows) const {
     const HeadPart by[] = {angles(rows)};
-    normalize(head);
+    normalize(head[0]);
     rotate(head, by);
   }
 

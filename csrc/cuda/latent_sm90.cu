@@ -45,7 +45,7 @@ ORTOPS_DEVICE void stage_latent_queries(const Job& p, const Piece& piece, Tiles&
   copy_queries<kCount>(p, tile, piece.kv_head, first_row, tiles.queries);
 #pragma unroll 1
   for (int part = 0; part * 8 < pairs; part += kLanes) {
-    const QueryTransform<T, kLanes, /*kLatent=*/true> transform(p, part);
+    const QueryTransform<T, kLanes, 1, /*kLatent=*/true> transform(p, part);
     transform.template finish<kCount, 1>(tile, first_row, tiles.queries);
   }
   ptx::wait_for_copies<0>();

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "cuda/deal.cuh"
-#include "cuda/heads.cuh"
+#include "cuda/lean.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/ring.cuh"
 #include "cuda/row_mover.cuh"
 #include "cuda/softmax.cuh"
+#include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
 
@@ -35,7 +36,7 @@ struct Prefill {
   static constexpr bool kHasPorters = kWidth == 128 && !kIsShort;
   static constexpr bool kHasMover = !kIsShort;
   // Wide heads leave no room for output tiles. After each item, its two warpgroups borrow the next
-  // stage of K and of V.
+  // two stages of K, which fall free before those of V.
   static constexpr bool kBorrowsStages = kHasMover && kWidth > 128;
   static constexpr int kGroups = kIsShort ? 2 : kRows / 64;
   static constexpr int kFirstMathWarp = kHasPorters ? 8 : 4;
@@ -48,9 +49,14 @@ struct Prefill {
   static constexpr int kMathRegisters = kGroups == 3 ? 160 : kWidth <= 128 ? 192 : 240;
   static constexpr int kTurnBarrier = 1, kGroupBarrier = kTurnBarrier + kGroups;
   static constexpr int kSignalsBarrier = kGroupBarrier + kGroups;
-  static constexpr int kLanes = width_bucket(kWidth) / kPartWidth;
+  // With four lanes to a wide head, its norm takes few shuffles and a partial rotary leaves no lane
+  // idle. With the rarer rotaries too, that would be too much code.
+  static constexpr int kOwnParts = kWidth > 128 && kFacts& kCommonPositions ? 4 : 1;
+  using Transform = QueryTransform<T, width_bucket(kWidth) / kPartWidth / kOwnParts, kOwnParts>;
   // Porters hide most of the work between two items, but need time for it themselves.
-  static constexpr ItemCosts kCosts = kHasPorters ? ItemCosts{224, 448} : ItemCosts{424, 0};
+  static constexpr ItemCosts kCosts = kHasPorters      ? ItemCosts{224, 448}
+                                      : kBorrowsStages ? ItemCosts{260, 0}
+                                                       : ItemCosts{424, 0};
 
   struct Tiles {
     Ring<Tile<kGroups * 64, kWidth>, kHasPorters ? 2 : 1> rows;  // Q
@@ -76,7 +82,7 @@ struct Prefill {
     Barrier nearly_loaded, edge_landed;
     Barrier vacated[kGroups];  // a warpgroup has left its output tile to the mover
     Barrier ready[kGroups];    // it may write there again, and the gate is in, if there is one
-    Barrier lent[kGroups];     // a loader has left a stage to the mover
+    Barrier lent[kGroups];     // the loader of K has left a stage to the mover
     Barrier second_landed;     // the porters' first Q is in; until then a gate would only delay it
     Barrier staged;            // the first Q is in, if the guess was right
     Barrier started;           // the first K is in; until then other loads would only delay it
@@ -112,14 +118,11 @@ struct Prefill {
     if constexpr (kIsShort) {
       return tiles.rows[0];
     } else if constexpr (kBorrowsStages) {
-      return *reinterpret_cast<OutputTile*>(group ? tiles.values[use].bytes
-                                                  : tiles.keys[use].bytes);
+      return *reinterpret_cast<OutputTile*>(tiles.keys[use + group].bytes);
     } else {
       return static_cast<TilesWithOutputs&>(tiles).outputs[group];
     }
   }
-
-  ORTOPS_DEVICE auto& lender_of(int group) { return group ? signals.values : signals.keys; }
 
   // The mover can only store all of a warpgroup's rows.
   ORTOPS_DEVICE static bool is_whole(const RowTile& tile, int group) {

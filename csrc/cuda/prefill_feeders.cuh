@@ -5,7 +5,6 @@
 #include "cuda/prefill_block.cuh"
 #include "cuda/tile_loader.cuh"
 #include "cuda/tile_output.cuh"
-#include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
 
@@ -16,10 +15,10 @@ struct Movers {
 template <class Block>
 struct Feeders : Block {
   using T = typename Block::T;
-  using Block::is_whole, Block::first_key_of, Block::end_of, Block::output_tile, Block::lender_of,
+  using Block::is_whole, Block::first_key_of, Block::end_of, Block::output_tile,
       Block::wait_for_claim, Block::for_each_claim;
   using Block::kIsShort, Block::kHasPorters, Block::kHasMover, Block::kBorrowsStages, Block::kWidth,
-      Block::kValueWidth, Block::kKeys, Block::kGroups, Block::kLanes;
+      Block::kValueWidth, Block::kKeys, Block::kGroups;
   using Block::p, Block::prompts, Block::deal, Block::tiles, Block::signals;
 
   static constexpr bool kPrefetchesRows = !kHasPorters && !kIsShort;  // for the math warps
@@ -80,10 +79,10 @@ struct Feeders : Block {
   }
 
   ORTOPS_DEVICE void lend_stage(int group, unsigned use) {
-    lender_of(group).wait_until_free(use);
+    signals.keys.wait_until_free(use);
     __syncwarp();
     if (lane_index() > 0) return;
-    lender_of(group).filled(use).arrive();  // keeps the phases in step
+    signals.keys.filled(use).arrive();  // keeps the phases in step
     signals.lent[group].arrive();
   }
 
@@ -103,7 +102,8 @@ struct Feeders : Block {
         signals.keys.wait_until_full(0);
         if (lane_index() == 0) signals.started.arrive();
       }
-      if constexpr (kBorrowsStages) lend_stage(0, use++);
+#pragma unroll 1
+      for (int group = 0; kBorrowsStages && group < kGroups; ++group) lend_stage(group, use++);
     });
   }
 
@@ -125,7 +125,6 @@ struct Feeders : Block {
         __syncwarp();
         if (lane_index() == 0) signals.values.filled(use).arrive();
       }
-      if constexpr (kBorrowsStages) lend_stage(1, use++);
     });
   }
 
@@ -162,9 +161,9 @@ struct Feeders : Block {
       for (int group = 0; group < kGroups; ++group) {
         signals.vacated[group].wait(n);
         store_output(movers.output, claim, group, use);
-        lender_of(group).release(use, kGroups * 4);
+        signals.keys.release(use + group, kGroups * 4);
       }
-      ++use;
+      use += kGroups;
     });
   }
 
@@ -196,7 +195,7 @@ struct Feeders : Block {
   ORTOPS_DEVICE void carry_queries(int first_row) {
     signals.rows.filled(0).arrive();
     signals.staged.wait(0);
-    const QueryTransform<T, kLanes> transform(p);
+    const typename Block::Transform transform(p);
     for_each_claim([&](const Claim& claim, unsigned n) {
       if (n == 0) return;
       signals.rows.wait_until_free(n);

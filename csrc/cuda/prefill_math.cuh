@@ -7,7 +7,6 @@
 #include "cuda/prefill_block.cuh"
 #include "cuda/products_sm90.cuh"
 #include "cuda/tile_gate.cuh"
-#include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
 
@@ -18,7 +17,7 @@ struct MathWarps : Block {
       Block::wait_for_claim, Block::for_each_claim;
   using Block::kIsShort, Block::kHasPorters, Block::kHasMover, Block::kBorrowsStages,
       Block::kTurnBarrier, Block::kGroupBarrier, Block::kWidth, Block::kValueWidth, Block::kRows,
-      Block::kKeys, Block::kGroups, Block::kLanes;
+      Block::kKeys, Block::kGroups;
   using Block::p, Block::prompts, Block::deal, Block::tiles, Block::signals;
 
   static constexpr int kStagedRows = kRows / kGroups / 4;  // of Q, by a math warp
@@ -70,7 +69,7 @@ struct MathWarps : Block {
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
       if (claim.tile.rows > 0) {
-        const QueryTransform<T, kLanes> transform(p);
+        const typename Block::Transform transform(p);
         transform.template finish<kStagedRows>(claim.tile, first_row, tiles.rows[n],
                                                wait_for_angles);
       }
@@ -135,11 +134,14 @@ struct MathWarps : Block {
       const auto start_scores = [&] {
         signals.keys.wait_until_full(use);
         take_turn(group);
-        start_product_transposed<T>(scores, tiles.rows[n], group * 64, tiles.keys[use]);
+        // Keeps the compiler from hoisting Q's descriptors, which a wide head would spill.
+        const int zero = use >> 31;
+        start_product_transposed<T>(scores, tiles.rows[n], group * 64 + zero, tiles.keys[use]);
       };
+      const auto value_use = [&] { return use - 1 - (kBorrowsStages ? n * kGroups : 0); };
       const auto start_output = [&] {
-        signals.values.wait_until_full(use - 1);
-        start_product<T>(output, weights, tiles.values[use - 1]);
+        signals.values.wait_until_full(value_use());
+        start_product<T>(output, weights, tiles.values[value_use()]);
       };
       const auto finish_scores = [&](auto later_products) {
         visible = lane_index() == 0 ? signals.visible[use] : KeyBits<kKeys>{};
@@ -151,7 +153,7 @@ struct MathWarps : Block {
       const auto finish_output = [&](bool is_pending = true) {
         ptx::wait_for_products<0>();
         ptx::pin(output);
-        if (is_pending) signals.values.release(use - 1);
+        if (is_pending) signals.values.release(value_use());
       };
       const auto next_tile = [&] { return ++use, (key += kKeys) < end; };
       // Leaves the product with the previous V pending.
@@ -227,7 +229,7 @@ struct MathWarps : Block {
         store_rows(p, tile, claim.kv_head, first_row, target);
       ptx::fence_async_proxy();
       signals.vacated[group].arrive();
-      if (kBorrowsStages) ++use;
+      if (kBorrowsStages) use += kGroups;
       if (!kHasPorters) guess = has_next ? signals.claims[n + 1] : Claim{};
     });
 

@@ -95,11 +95,13 @@ void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on
     with_widths(p, [&](auto width, auto value_width) {
       using T = decltype(type);
       constexpr int kWidth = decltype(width)::value, kValueWidth = decltype(value_width)::value;
-      if constexpr (kWidth == kValueWidth) {
+      if constexpr (kWidth != kValueWidth) {
+        launch_prefill<T, kWidth, kValueWidth, 0>(p, prompts, on);
+      } else if constexpr (kWidth > 128) {
+        launch_leanest<T, kWidth, kLeanDense, kLean>(p, prompts, on);
+      } else {
         launch_leanest<T, kWidth, kLeanDense | kHeadsInFours, kLean | kHeadsInFours, kLeanDense,
                        kLean>(p, prompts, on);
-      } else {
-        launch_prefill<T, kWidth, kValueWidth, 0>(p, prompts, on);
       }
     });
   });

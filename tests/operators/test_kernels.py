@@ -37,6 +37,23 @@ CONTEXTS = decodes(1, 17, 130, 1025)
 VERIFY = ((0, 4), (61, 4), (700, 3), (300, 0), (254, 1))
 PAIR = decodes(70, 531)
 
+
+def partly_rotated(lengths):
+    """Heads whose other channels lie before, after and around those that turn."""
+    return each(
+        one("paged", f"rest-{name}", lengths, heads=(2 * group, 2), norm="qk", **shape)
+        for name, group, shape in (
+            ("d16", 2, {"dim": 16}),
+            ("d56", 4, {"dim": 56, "rotary": 16, "rotary_offset": 24}),
+            ("d128", 2, {"dim": 128, "rotary": 48, "rotary_offset": 8, "cache": "uint4"}),
+            ("d192-128", 2, {"dim": 192, "v_dim": 128, "rotary": 64, "rotary_offset": 128}),
+            ("d200", 5, {"dim": 200, "rotary": 80, "rotary_offset": 72, "interleaved": True}),
+            ("d256", 6, {"dim": 256, "rotary": 144, "dtype": "fp16"}),
+            ("d256-g1", 1, {"dim": 256, "rotary": 240, "rotary_offset": 8}),
+        )
+    )
+
+
 DECODE = {
     **both("one-key", decodes(1), heads=(1, 1)),
     **both("one-tile", decodes(13), dim=128),
@@ -64,6 +81,7 @@ DECODE = {
     **one("paged", "one-long", (*scattered(70, 40), (2900, 1)), dim=128),
     **each(one("paged", f"block{b}", CONTEXTS, block=b, dim=128, rotary=128) for b in (1, 48, 256)),
     **both("partial-rotary", VERIFY, dim=128, rotary=32),
+    **partly_rotated(VERIFY),
     **both("interleaved", VERIFY, dim=128, rotary=64, interleaved=True, packed=True),
     **both("odd-rotary", VERIFY, rotary=22, position_ids=True),
     **both("window", VERIFY, window=100, rotary=64),
@@ -189,6 +207,7 @@ PREFILL = {
     **one("paged", "mixed-batch", (*scattered(150, 90), (20, 280)), rotary=64),
     **each(one("paged", f"block{b}", CHUNK, block=b, dim=128) for b in (1, 48, 64, 128, 256)),
     **both("interleaved", CHUNK, dim=128, rotary=64, interleaved=True, packed=True),
+    **partly_rotated(CHUNK),
     **both("odd-rotary", CHUNK, rotary=22, position_ids=True),
     **both("ids-few-queries", ((300, 7),), heads=(32, 1), rotary=64, mrope="sections"),
     **both("ids-mixed", MIXED, heads=(4, 1), dim=128, rotary=32, mrope="interleaved"),
@@ -444,7 +463,7 @@ PREFILL_GRID = grid(
     "paged-uint4 paged-many-tiles-d128 paged-many-rounds dense-gate dense-steep-fp16-d64 "
     "paged-ids-9-3 dense-ids-132-1 paged-ids-runs-7 paged-ids-turns-7 paged-ids-checked-ahead "
     "paged-ids-rounds-read-only paged-boxes-g3-d72 paged-boxes-g6-d136 paged-borrowed-d136-16 "
-    "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128",
+    "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128 paged-rest-d192-128",
 )
 
 

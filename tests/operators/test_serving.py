@@ -149,6 +149,19 @@ def test_batch_invariant_bits_do_not_depend_on_neighbours(case, device):
         assert_same_bits(Binding(single, session, device).run(), expected, f"seq {b} {case}")
 
 
+@pytest.mark.parametrize("dim", [16, 32, 48, 96, 160])
+def test_appended_keys_do_not_depend_on_the_longest_step(dim, device):
+    """Another kernel appends in longer steps. Few keys would show a norm summed another way."""
+    case = Case("paged", ((3, 8),) * 200, "fp16", heads=(8, 8), dim=dim, norm="k", tight=True)
+    node = build(case)
+    session = node.session(device)
+    short, long = (
+        Binding(node.with_inputs(attention_metadata=ints([longest, 11])), session, device).run()
+        for longest in (8, 11)
+    )
+    assert_same_bits(short, {"key_cache_out": long["key_cache_out"]})
+
+
 @pytest.mark.parametrize("level", ["DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_ALL"])
 @pytest.mark.parametrize("layout", ["dense", "paged", "ragged"])
 def test_nodes_sit_inside_a_graph(layout, level, device):
