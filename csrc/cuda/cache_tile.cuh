@@ -38,8 +38,7 @@ class GroupTile {
         stored_(ptx::keep(address + lane_index() * 16)),
         written_(ptx::keep(address + kStoredBytes + place_of_key(lane_index()))),
         read_(ptx::keep(address + kStoredBytes +
-                        place_of_key(kTransposed ? lane_index() % 4 * 2 : lane_index() / 4))),
-        reciprocal_(cache.group_size >= cache.width ? 0 : 65535 / cache.group_size + 1) {}
+                        place_of_key(kTransposed ? lane_index() % 4 * 2 : lane_index() / 4))) {}
 
   ORTOPS_DEVICE void load(int slot) const {
     if (lane_index() >= kKeys) return;
@@ -85,7 +84,7 @@ class GroupTile {
   // Of `channel`, for the eight keys from `first_key` on; in K, for sixteen. Padding takes the last
   // group, since nothing was copied for any further one.
   ORTOPS_DEVICE uint2 cell(int first_key, int channel) const {
-    const int group = lesser(channel, cache_.width - 1) * reciprocal_ >> 16;
+    const int group = cache_.group_of(lesser(channel, cache_.width - 1));
     return ptx::load_shared(read_ + group * kGroupBytes + place_of_key(first_key));
   }
 
@@ -108,7 +107,6 @@ class GroupTile {
   uint32_t bytes_, stride_;  // of a key's parameters, and from one slot's to the next
   const uint8_t* source_;
   uint32_t stored_, written_, read_;  // this lane's first addresses
-  int reciprocal_;
 };
 
 struct NoGroups {

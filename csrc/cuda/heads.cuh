@@ -122,26 +122,21 @@ class HeadTransform : public HeadLayout {
     return merged;
   }
 
-  // Of a head that has one part in each lane.
-  ORTOPS_DEVICE void normalize(HeadPart& x) const {
-    if (norm_.weight) scale(x, inverse_rms(squares_of(x), parts_));
-  }
-
-  // The steps of `normalize`, for lanes that have several parts.
-  ORTOPS_DEVICE static float squares_of(const HeadPart& x) {
-    float sum = 0.f;
+  // Of a head that has kCount parts in each of `lanes` lanes. own[j] transforms part(j).
+  template <int kCount, class Part>
+  ORTOPS_DEVICE static void normalize(const HeadTransform* own, int lanes, Part part) {
+    float squares = -0.f;  // unlike 0, it costs no addition
 #pragma unroll
-    for (int i = 0; i < kPartWidth; ++i) sum += at(x, i) * at(x, i);
-    return sum;
+    for (int j = 0; j < kCount; ++j) squares += squares_of(part(j));
+    const float inverse = rsqrtf(lane_sum(squares, 1, lanes) * ptx::reciprocal(own->p_.head_size) +
+                                 own->norm_.epsilon);
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) own[j].scale(part(j), inverse);
   }
 
-  ORTOPS_DEVICE float inverse_rms(float squares, int lanes) const {
-    return rsqrtf(lane_sum(squares, 1, lanes) * ptx::reciprocal(p_.head_size) + norm_.epsilon);
-  }
-
-  ORTOPS_DEVICE void scale(HeadPart& x, float inverse) const {
-    const float shift = norm_.shift * inverse;
-    x = make_part([&](int i) { return at(x, i) * (at(weight_, i) * inverse + shift); });
+  // Of a head that has one part in each lane, if there is a norm.
+  ORTOPS_DEVICE void normalize(HeadPart& x) const {
+    if (norm_.weight) normalize<1>(this, parts_, [&](int) -> HeadPart& { return x; });
   }
 
   // The heads are of one token, or each of its own. Together they cost one branch.
@@ -171,6 +166,18 @@ class HeadTransform : public HeadLayout {
   template <class Value>
   ORTOPS_DEVICE static HeadPart make_part(Value value) {
     return {{make_chunk<T>(value), make_chunk<T>([&](int i) { return value(8 + i); })}};
+  }
+
+  ORTOPS_DEVICE static float squares_of(const HeadPart& x) {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < kPartWidth; ++i) sum += at(x, i) * at(x, i);
+    return sum;
+  }
+
+  ORTOPS_DEVICE void scale(HeadPart& x, float inverse) const {
+    const float shift = norm_.shift * inverse;
+    x = make_part([&](int i) { return at(x, i) * (at(weight_, i) * inverse + shift); });
   }
 
   // In T, with each product rounded, so that the result has the bits of an unfused model's.

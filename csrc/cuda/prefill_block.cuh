@@ -23,6 +23,13 @@ struct Claim {
   }
 };
 
+// How many parts of a head of Q one lane transforms. With four lanes to a wide head, its norm takes
+// few shuffles and a partial rotary leaves no lane idle. With the rarer rotaries too, that would be
+// too much code.
+ORTOPS_SHARED constexpr int own_query_parts(int width, unsigned facts) {
+  return width > 128 && (facts & kCommonPositions) ? 4 : 1;
+}
+
 template <class Element, int kKeyChannels, int kValueChannels, unsigned kKnown, bool kShort>
 struct Prefill {
   using T = Element;
@@ -49,9 +56,7 @@ struct Prefill {
   static constexpr int kMathRegisters = kGroups == 3 ? 160 : kWidth <= 128 ? 192 : 240;
   static constexpr int kTurnBarrier = 1, kGroupBarrier = kTurnBarrier + kGroups;
   static constexpr int kSignalsBarrier = kGroupBarrier + kGroups;
-  // With four lanes to a wide head, its norm takes few shuffles and a partial rotary leaves no lane
-  // idle. With the rarer rotaries too, that would be too much code.
-  static constexpr int kOwnParts = kWidth > 128 && kFacts& kCommonPositions ? 4 : 1;
+  static constexpr int kOwnParts = own_query_parts(kWidth, kFacts);
   using Transform = QueryTransform<T, width_bucket(kWidth) / kPartWidth / kOwnParts, kOwnParts>;
   // Porters hide most of the work between two items, but need time for it themselves.
   static constexpr ItemCosts kCosts = kHasPorters      ? ItemCosts{224, 448}

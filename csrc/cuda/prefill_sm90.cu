@@ -97,7 +97,8 @@ void launch_prefill_sm90(const Job& p, const Prompts& prompts, const Context& on
       constexpr int kWidth = decltype(width)::value, kValueWidth = decltype(value_width)::value;
       if constexpr (kWidth != kValueWidth) {
         launch_prefill<T, kWidth, kValueWidth, 0>(p, prompts, on);
-      } else if constexpr (kWidth > 128) {
+      } else if constexpr (own_query_parts(kWidth, kLean) > 1) {
+        // A lane then takes one head at a time, and gains nothing by kHeadsInFours.
         launch_leanest<T, kWidth, kLeanDense, kLean>(p, prompts, on);
       } else {
         launch_leanest<T, kWidth, kLeanDense | kHeadsInFours, kLean | kHeadsInFours, kLeanDense,

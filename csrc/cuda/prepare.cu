@@ -103,9 +103,11 @@ int tokens_of(const Runs& runs) {
 
 // With finders, each multiprocessor gets one run if the findings fit, since each reads all the ids.
 Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
-  // Narrow heads have as many parts as in `decode`, so that their norm is summed in the same order.
-  Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0, /*lanes_log2=*/2};
-  while (kPartWidth << runs.lanes_log2 < greater(p.head_size, p.value_size)) ++runs.lanes_log2;
+  // A head has as many parts as in `decode`, so that its norm is summed in the same order. A latent
+  // one is wider than any bucket.
+  const int widest = greater(p.head_size, p.value_size);
+  Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0};
+  while (kPartWidth << runs.lanes_log2 < greater(width_bucket(widest), widest)) ++runs.lanes_log2;
   const int lanes = runs.lanes();
   runs.heads = kThreadsAlone / lanes;
   if (!has_finders) return runs;

@@ -115,10 +115,8 @@ class QueryTransform {
     if (p_.query_norm.weight) {
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
-        float squares = -0.f;  // unlike 0, it costs no addition
-        each_part([&](int j) { squares += parts_[j].squares_of(queries[j][h]); });
-        const float inverse = parts_[0].inverse_rms(squares, kLanes);
-        each_part([&](int j) { parts_[j].scale(queries[j][h], inverse); });
+        HeadTransform<T>::template normalize<kOwnParts>(
+            parts_, kLanes, [&](int j) -> HeadPart& { return queries[j][h]; });
       }
     }
     each_part([&](int j) { parts_[j].rotate(queries[j], angles[j]); });
