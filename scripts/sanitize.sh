@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the kernel tests under a sanitizer. Further arguments go to pytest (-n 12 needs pytest-xdist).
+# Run the kernel tests under a sanitizer. Further arguments go to pytest. On a GPU, -n may hang.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
