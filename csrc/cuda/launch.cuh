@@ -74,7 +74,7 @@ void with_type(Format format, Body body) {
 // Calls `body` with the width that both K and V pad to.
 template <class Body>
 void with_bucket(const Problem& p, Body body) {
-  const int bucket = width_bucket(greater(p.head_size, p.value_size));
+  const int bucket = width_bucket(widest(p));
   bucket == 64 ? body(Int<64>{}) : bucket == 128 ? body(Int<128>{}) : body(Int<256>{});
 }
 

@@ -29,8 +29,6 @@ bool is_aligned(const Cache& cache) {
          (cache.slot_stride | cache.head_stride | bytes_of(cache.format, cache.width)) % 16 == 0;
 }
 
-int widest(const Problem& p) { return std::max(p.head_size, p.value_size); }
-
 bool fits_tensor_cores(const Problem& p) {
   return bits_of(p.format) == 16 && (p.head_size | p.value_size) % 8 == 0 && is_aligned(p.query) &&
          is_aligned(p.gate) && is_aligned({p.output});

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kWarps * 32, 8)
                            void* queries) {
   extern __shared__ float row_shared[];
   ptx::begin_kernel();
-  Row row(p, row_shared + threadIdx.x / 32 * greater(p.head_size, p.value_size));
+  Row row(p, row_shared + threadIdx.x / 32 * widest(p));
   const float query_factor =
       copysignf(1.f, p.scale) * (p.query_code_scale ? *p.query_code_scale : 1.f);
   const unsigned per_token = 2 * kv_heads + query_heads;
@@ -149,7 +149,7 @@ void launch_prepare_by_element(const Job& p, bool append, void* queries, const C
   const int kv_heads = append ? p.kv_heads : 0, query_heads = queries ? p.heads : 0;
   Geometry geometry =
       cover(int64_t{p.lengths.tokens} * (2 * kv_heads + query_heads) * 32, on, kWarps * 32);
-  geometry.shared_bytes = kWarps * greater(p.head_size, p.value_size) * sizeof(float);
+  geometry.shared_bytes = kWarps * widest(p) * sizeof(float);
   launch(prepare_generic_kernel, geometry, on, p, kv_heads, query_heads, queries);
 }
 
