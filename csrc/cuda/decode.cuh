@@ -81,7 +81,7 @@ class Decode {
   }
 
  private:
-  static constexpr int kLanes = kWidth / kPartWidth;  // that hold one head
+  static constexpr int kLanes = parts_of(kWidth);  // that hold one head
   static constexpr int kRowBlocks = kRows / 8;
   static constexpr int kKeyBlocks = kKeys / 16;
   static constexpr bool kFixedScales = KeyTile::kFields > 1 && !KeyTile::kGrouped;

@@ -3,10 +3,19 @@
 #pragma once
 
 #include "cuda/chunk.cuh"
+#include "cuda/plan.h"
 
 namespace ortops::cuda {
 
 constexpr int kPartWidth = 16;
+
+// The parts of a padded head. `decode` and `prepare` must agree on them, or a key's norm would be
+// summed in two orders. A latent head is wider than any bucket.
+ORTOPS_SHARED constexpr int parts_of(int width) {
+  int parts = width_bucket(width) / kPartWidth;
+  while (parts * kPartWidth < width) parts *= 2;
+  return parts;
+}
 
 // A lane's part of a head; for angles, the cosines and sines of its eight pairs.
 struct HeadPart {

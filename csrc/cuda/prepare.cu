@@ -103,12 +103,8 @@ int tokens_of(const Runs& runs) {
 
 // With finders, each multiprocessor gets one run if the findings fit, since each reads all the ids.
 Runs plan_runs(const Job& p, bool appends, bool has_finders, const Device& device) {
-  // A head has as many parts as in `decode`, so that its norm is summed in the same order. A latent
-  // one is wider than any bucket.
-  const int width = greater(width_bucket(widest(p)), widest(p));
-  Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0};
-  while (kPartWidth << runs.lanes_log2 < width) ++runs.lanes_log2;
-  const int lanes = runs.lanes();
+  const int lanes = parts_of(widest(p));
+  Runs runs{appends, appends ? p.kv_heads : has_finders ? 1 : 0, __builtin_ctz(lanes)};
   runs.heads = kThreadsAlone / lanes;
   if (!has_finders) return runs;
 
