@@ -7,6 +7,7 @@
 #include "cuda/ring.cuh"
 #include "cuda/row_mover.cuh"
 #include "cuda/softmax.cuh"
+#include "cuda/tile_loader.cuh"
 #include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
@@ -57,7 +58,7 @@ struct Prefill {
   static constexpr int kTurnBarrier = 1, kGroupBarrier = kTurnBarrier + kGroups;
   static constexpr int kSignalsBarrier = kGroupBarrier + kGroups;
   static constexpr int kOwnParts = own_query_parts(kWidth, kFacts);
-  using Transform = QueryTransform<T, width_bucket(kWidth) / kPartWidth / kOwnParts, kOwnParts>;
+  using Transform = QueryTransform<T, parts_of(kWidth) / kOwnParts, kOwnParts>;
   // Porters hide most of the work between two items, but need time for it themselves.
   static constexpr ItemCosts kCosts = kHasPorters      ? ItemCosts{224, 448}
                                       : kBorrowsStages ? ItemCosts{260, 0}
@@ -134,8 +135,10 @@ struct Prefill {
     return tile.rows >= (group + 1) * RowMover::kRows;
   }
 
-  ORTOPS_DEVICE static int first_key_of(const RowTile& tile) {
-    return tile.keys.begin / kKeys * kKeys;
+  // As near to a window's first key as a box can begin, which often saves a tile.
+  ORTOPS_DEVICE int first_key_of(const RowTile& tile) const {
+    const int step = reads_blocks(p, prompts.staged_slots) ? paged_box_rows(p, kKeys) : 1;
+    return tile.keys.begin & -step;
   }
 
   // Rows that see no key still get one tile, all masked, so that the pipeline has no empty case.

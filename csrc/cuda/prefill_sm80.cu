@@ -76,11 +76,11 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   __syncthreads();
 
   const int first_row = warp_index() * kBlocks * 16;
-  int first_key = tile.keys.begin & -kKeys;
+  int first_key = tile.keys.begin;
   Slots slots = Slots::find(p, prompts, tile, first_key);
   slots.load(prompts.key, kv_head, shared.keys);
   copy_queries<kBlocks * 16>(p, tile, kv_head, first_row, shared.queries);
-  const QueryTransform<T, width_bucket(kWidth) / kPartWidth> transform(p);
+  const QueryTransform<T, parts_of(kWidth)> transform(p);
   transform.template finish<kBlocks * 16>(tile, first_row, shared.queries);
 
   Rows rows[kBlocks];

@@ -318,6 +318,11 @@ PREFILL = {
     ),
     **both("window", ((0, 600),), window=130, heads=(2, 1), dim=128),
     **both("small-window", CHUNK, window=5),
+    **each(  # key tiles begin at the last box before the window
+        one("paged", f"window-b{b}-d{d}", CHUNK, window=171, block=b, dim=d, poison=True)
+        for b in (8, 40, 48, 80, 256)
+        for d in (72, 136)
+    ),
     **both("softcap", CHUNK, softcap=3.0, dim=256, scale=0.1, heads=(2, 1)),
     **both("sink", CHUNK, sink="heads", lse=True),
     **both("non-causal", CHUNK, causal=False, dim=128, output_scale=0.5),
