@@ -7,7 +7,6 @@
 #include "cuda/ring.cuh"
 #include "cuda/row_mover.cuh"
 #include "cuda/softmax.cuh"
-#include "cuda/tile_loader.cuh"
 #include "cuda/tile_queries.cuh"
 
 namespace ortops::cuda {
@@ -37,6 +36,7 @@ struct Prefill {
   using Barrier = ptx::Barrier;
   static constexpr int kWidth = kKeyChannels, kValueWidth = kValueChannels;
   static constexpr unsigned kFacts = kKnown;
+  static constexpr bool kIsDense = kFacts & kDenseCache;
   static constexpr bool kIsShort = kShort;
   static constexpr int kRows = kIsShort ? kShortTileRows : sm90_prompt_rows(kWidth);
   static constexpr int kKeys = kWidth <= 192 ? 128 : 80;
@@ -135,10 +135,9 @@ struct Prefill {
     return tile.rows >= (group + 1) * RowMover::kRows;
   }
 
-  // As near to a window's first key as a box can begin, which often saves a tile.
-  ORTOPS_DEVICE int first_key_of(const RowTile& tile) const {
-    const int step = reads_blocks(p, prompts.staged_slots) ? paged_box_rows(p, kKeys) : 1;
-    return tile.keys.begin & -step;
+  // Starting at a window's first key often saves a tile. In a paged cache, boxes would span blocks.
+  ORTOPS_DEVICE static int first_key_of(const RowTile& tile) {
+    return kIsDense ? tile.keys.begin : tile.keys.begin / kKeys * kKeys;
   }
 
   // Rows that see no key still get one tile, all masked, so that the pipeline has no empty case.

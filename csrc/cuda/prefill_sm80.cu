@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   __syncthreads();
 
   const int first_row = warp_index() * kBlocks * 16;
-  int first_key = tile.keys.begin;
+  int first_key = tile.keys.begin & -kKeys;
   Slots slots = Slots::find(p, prompts, tile, first_key);
   slots.load(prompts.key, kv_head, shared.keys);
   copy_queries<kBlocks * 16>(p, tile, kv_head, first_row, shared.queries);

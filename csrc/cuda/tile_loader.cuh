@@ -1,6 +1,8 @@
 // One warp loads tiles of a cache with the copy engine, a box for each block and slab.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/ptx/tma.cuh"
 #include "cuda/softmax.cuh"
 #include "cuda/tensor_map.cuh"
@@ -14,21 +16,10 @@ struct CacheMap {
   bool paged;  // otherwise a sequence's slots are consecutive
 };
 
-// Dequantized copies of a cache are never paged.
-ORTOPS_SHARED bool reads_blocks(const Problem& p, int staged_slots) {
-  return p.lengths.layout == Layout::kPaged && !staged_slots;
-}
-
-// A box cannot span two blocks or tiles. Its rows are the largest power of two that divides both.
-ORTOPS_SHARED int paged_box_rows(const Problem& p, int tile_keys) {
-  const int sizes = p.paging.block_size | tile_keys;
-  return sizes & -sizes;
-}
-
 inline CacheMap map_cache(const Problem& p, const Cache& cache, int staged_slots, int tile_keys) {
   CacheMap result{};
-  result.paged = reads_blocks(p, staged_slots);
-  result.box_rows = result.paged ? paged_box_rows(p, tile_keys) : tile_keys;
+  result.paged = !staged_slots && p.lengths.layout == Layout::kPaged;
+  result.box_rows = result.paged ? std::gcd<int>(p.paging.block_size, tile_keys) : tile_keys;
   // A dense cache's heads overlap its slots, and the last head must end with the buffer.
   const int64_t overlap = (p.kv_heads - 1) * cache.head_stride / cache.slot_stride;
   const int64_t slots = staged_slots ? staged_slots : p.paging.slots - overlap;

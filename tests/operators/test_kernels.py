@@ -318,7 +318,7 @@ PREFILL = {
     ),
     **both("window", ((0, 600),), window=130, heads=(2, 1), dim=128),
     **both("small-window", CHUNK, window=5),
-    **each(  # key tiles begin at the last box before the window
+    **each(  # windows that begin inside a box, a block and a tile
         one("paged", f"window-b{b}-d{d}", CHUNK, window=171, block=b, dim=d, poison=True)
         for b in (8, 40, 48, 80, 256)
         for d in (72, 136)
