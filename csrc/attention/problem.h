@@ -180,6 +180,8 @@ struct Problem {
   }
 };
 
+ORTOPS_SHARED int widest(const Problem& p) { return greater(p.head_size, p.value_size); }
+
 // Moves a dense cache between buffers of different row counts: target row r is source row
 // r + skip, or zero where the source has none.
 struct CacheMove {

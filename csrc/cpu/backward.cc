@@ -74,7 +74,7 @@ class Worker {
   // Adds to each key's row of `cache` the rows of the lanes, weighted by that key.
   void add_to_cache(const Primitives& simd, const Problem& p, const Block& block, Scores weights,
                     const LaneRows& lanes, int width, float* cache) {
-    tile_grads_.reshape(kTileKeys, std::max(p.head_size, p.value_size));
+    tile_grads_.reshape(kTileKeys, widest(p));
     simd.multiply({tile_grads_.data(), tile_grads_.stride(), nullptr, weights.data, weights.lanes,
                    1, lanes.rows(), weights.keys, padded(width), block.lanes});
     for (int i = 0; i < tile_.count; ++i) {

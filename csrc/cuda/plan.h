@@ -73,8 +73,6 @@ struct Plan {
 Plan make_plan(const Problem& problem, const Device& device, bool force_sm80);
 Plan make_backward_plan(const GradProblem& problem, const Device& device, bool force_sm80);
 
-ORTOPS_SHARED int widest(const Problem& p) { return greater(p.head_size, p.value_size); }
-
 // Head sizes pad to these.
 ORTOPS_SHARED constexpr int width_bucket(int width) {
   return width <= 64 ? 64 : width <= 128 ? 128 : 256;
