@@ -203,11 +203,12 @@ struct MathWarps : Block {
       if (kHasPorters) signals.rows.release(n);
       float factors[2];
       rows.finish(p, tile, claim.kv_head, first_row, factors);
+      const bool has_next = !kIsShort && wait_for_claim(n + 1);
       if constexpr (!kHasPorters) {
         // Q is about to be overwritten: by the next one, or by a short tile's output.
         ptx::sync_barrier(kGroupBarrier + group, ptx::kWarpgroup);
         const Claim& next = signals.claims[n + 1];
-        if (!kIsShort && wait_for_claim(n + 1))
+        if (has_next)
           copy_queries<kStagedRows>(p, next.tile, next.kv_head, first_row, tiles.rows[n + 1]);
         // With a wait in each branch, nvcc 13.0 would keep a wide head's output in memory.
         finish_output();
@@ -224,7 +225,6 @@ struct MathWarps : Block {
         deposit_gated<T>(output, factors, target, own_row, finish_late);
       }
       if (kIsShort) return signals.rows.filled(0).arrive();
-      const bool has_next = wait_for_claim(n + 1);
       if (!has_next || !is_whole(tile, group))
         store_rows(p, tile, claim.kv_head, first_row, target);
       ptx::fence_async_proxy();
