@@ -36,7 +36,6 @@ struct Prefill {
   using Barrier = ptx::Barrier;
   static constexpr int kWidth = kKeyChannels, kValueWidth = kValueChannels;
   static constexpr unsigned kFacts = kKnown;
-  static constexpr bool kIsDense = kFacts & kDenseCache;
   static constexpr bool kIsShort = kShort;
   static constexpr int kRows = kIsShort ? kShortTileRows : sm90_prompt_rows(kWidth);
   static constexpr int kKeys = kWidth <= 192 ? 128 : 80;
@@ -136,8 +135,8 @@ struct Prefill {
   }
 
   // Starting at a window's first key often saves a tile. In a paged cache, boxes would span blocks.
-  ORTOPS_DEVICE static int first_key_of(const RowTile& tile) {
-    return kIsDense ? tile.keys.begin : tile.keys.begin / kKeys * kKeys;
+  ORTOPS_DEVICE int first_key_of(const RowTile& tile) const {
+    return p.lengths.layout == Layout::kPaged ? tile.keys.begin / kKeys * kKeys : tile.keys.begin;
   }
 
   // Rows that see no key still get one tile, all masked, so that the pipeline has no empty case.

@@ -22,10 +22,9 @@ struct Feeders : Block {
   using Block::p, Block::prompts, Block::deal, Block::tiles, Block::signals;
 
   static constexpr bool kPrefetchesRows = !kHasPorters && !kIsShort;  // for the math warps
-  // An item is claimed when the one before has this many tiles left to load, in time for its Q.
-  // Five ahead of the math, that Q no longer competes for memory with the other's gate. Only dense
-  // caches are known to gain by that.
-  static constexpr int kLeadTiles = kHasPorters ? 6 : Block::kIsDense ? 5 - Block::kStages : 1;
+  // An item is claimed when the one before has this many tiles left to load; the math has a ring
+  // more. Any later, and its Q would compete for memory with that one's gate.
+  static constexpr int kLeadTiles = (kHasPorters ? 8 : 5) - Block::kStages;
 
   static Movers make_movers(const Job& p) {
     Movers movers;

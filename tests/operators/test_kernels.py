@@ -323,6 +323,16 @@ PREFILL = {
         for b in (8, 40, 48, 80, 256)
         for d in (72, 136)
     ),
+    **each(  # tiles that begin at odd keys, under each feature that goes by a key's place
+        one(layout, f"window-{name}-d{d}", CHUNK, window=171, dim=d, **more)
+        for layout, name, more in (
+            ("dense", "holes", {"key_mask": "holes", "poison": True}),
+            ("dense", "spans", {"spans": True}),
+            ("dense", "cache", {"window_rows": 200, "softcap": 3.0}),
+            ("ragged", "lse", {"lse": True}),
+        )
+        for d in (40, 72, 136)
+    ),
     **both("softcap", CHUNK, softcap=3.0, dim=256, scale=0.1, heads=(2, 1)),
     **both("sink", CHUNK, sink="heads", lse=True),
     **both("non-causal", CHUNK, causal=False, dim=128, output_scale=0.5),
