@@ -487,7 +487,11 @@ def test_prefill(case, device):
     check(case, device)
 
 
-@grid(PREFILL, "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128 dense-holes-nan")
+@grid(
+    PREFILL,
+    "paged-lean-fp16-d64 paged-lean-bf16-d256 dense-lean-bf16-d128 dense-holes-nan "
+    "dense-window-holes-d72 dense-window-spans-d40 dense-window-cache-d136 ragged-window-lse-d72",
+)
 def test_prefill_whole_tiles(case, gpu):
     """On Hopper, cases this small get short tiles unless they are batch-invariant."""
     check(case.but(batch_invariant=True), gpu)
