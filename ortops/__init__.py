@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ortops._generate.cache import PagedCache
     from ortops._generate.generator import Generator, Request
     from ortops._generate.sampling import Sampling
-    from ortops._library import get_library_path, register
+    from ortops._runtime.library import get_library_path, register
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,8 +31,8 @@ _HOMES = {
     "Request": "_generate.generator",
     "Sampling": "_generate.sampling",
     "fuse": "_fuse",
-    "get_library_path": "_library",
-    "register": "_library",
+    "get_library_path": "_runtime.library",
+    "register": "_runtime.library",
 }
 
 

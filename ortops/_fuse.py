@@ -12,12 +12,12 @@ from onnx_ir.passes.common import InlinePass
 
 from ortops._errors import OrtopsError
 from ortops._report import Report
-from ortops.passes import _files
-from ortops.passes._adopt import adopt_nodes, adopted_growing_reason, has_cache
-from ortops.passes._fuse_attention import fuse_attention
-from ortops.passes._graph import OURS, STOCK, Unproven
-from ortops.passes._paged import convert_to_paged
-from ortops.passes._paged_cache import FORMAT_BITS, CacheFormat
+from ortops.passes.adopt import adopt_nodes, adopted_growing_reason, has_cache
+from ortops.passes.attention.fuse import fuse_attention
+from ortops.passes.graph import files
+from ortops.passes.graph.flow import OURS, STOCK, Unproven
+from ortops.passes.paged.cache import FORMAT_BITS, CacheFormat
+from ortops.passes.paged.convert import convert_to_paged
 
 KV_CACHE_FORMATS = tuple(FORMAT_BITS)
 
@@ -54,9 +54,9 @@ def fuse(
     _check_options(target, paged, block_size, kv_cache, last_token_logits)
     advance = progress or (lambda stage, done, total: None)
     try:
-        origin, path = _files.find_model(Path(source)), _files.output_path(Path(destination))
-        model = _files.load(origin)
-        _refuse_overwrite({origin, *_files.data_files(model)}, path)
+        origin, path = files.find_model(Path(source)), files.output_path(Path(destination))
+        model = files.load(origin)
+        _refuse_overwrite({origin, *files.data_files(model)}, path)
         if model.functions:
             InlinePass()(model)
 
@@ -86,8 +86,8 @@ def fuse(
             model.metadata_props["ortops.in_place"] = str(int(outcome.in_place))
         else:
             del model
-            model = _files.load(origin)
-        _files.save(model, path, functools.partial(advance, "writing"))
+            model = files.load(origin)
+        files.save(model, path, functools.partial(advance, "writing"))
     except OSError as error:
         raise OrtopsError(f"{error.filename or destination}: {error.strerror or error}") from error
     notes = tuple(outcome.notes)
@@ -110,6 +110,6 @@ def _check_options(
 
 
 def _refuse_overwrite(sources: set[Path], destination: Path) -> None:
-    for written in (destination, _files.data_path(destination)):
+    for written in (destination, files.data_path(destination)):
         if written.exists() and any(written.samefile(source) for source in sources):
             raise OrtopsError(f"{written} is part of the source model; choose another destination")

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from ortops._bench.report import chart, table
 from ortops._bench.results import Results, Row
-from ortops._device import choose_device
 from ortops._errors import OrtopsError
+from ortops._runtime.device import choose_device
 
 
 def bench(args: argparse.Namespace) -> int:

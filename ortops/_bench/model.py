@@ -13,13 +13,13 @@ import torch
 
 import ortops
 from ortops._bench.timing import Run, bound_run, median_us, require_close, synchronize
-from ortops._device import open_session, quiet_options
 from ortops._errors import OrtopsError
-from ortops._export import trace
-from ortops._folders import cache_folder, staged
+from ortops._export.export import trace
 from ortops._generate.cache import present_name
-from ortops._library import register
-from ortops._refine import fuse_norms, pack_qkv
+from ortops._model.folders import cache_folder, staged
+from ortops._runtime.device import open_session, quiet_options
+from ortops._runtime.library import register
+from ortops.passes.refine import fuse_norms, pack_qkv
 
 MODEL_PEERS = ("exported", "onnxscript", "ours", "ours-no-graph", "ours-paged", "ours-qkv")
 _BLOCK_SIZE = 16

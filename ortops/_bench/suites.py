@@ -16,8 +16,8 @@ from ortops._bench.layers import layer_peers, measure_layer, measure_variant, va
 from ortops._bench.model import MODEL_PEERS, MODEL_STEPS, ModelStep, measure_step
 from ortops._bench.timing import ceilings, synchronize
 from ortops._bench.workloads import CPU_LAYERS, LAYERS, VARIANTS, Workload
-from ortops._device import find_gpu
 from ortops._errors import OrtopsError, one_line
+from ortops._runtime.device import find_gpu
 
 Subject = Workload | ModelStep
 Task = tuple[Subject, str]  # a row and a peer

@@ -11,9 +11,9 @@ import onnxruntime as ort
 import torch
 from onnx import TensorProto, helper
 
-from ortops._device import open_session, quiet_options
 from ortops._errors import OrtopsError
-from ortops._library import register
+from ortops._runtime.device import open_session, quiet_options
+from ortops._runtime.library import register
 
 Run = Callable[[], object]
 Tensors = Mapping[str, torch.Tensor]

@@ -7,8 +7,8 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from ortops._device import CUDA_PROVIDER
 from ortops._errors import OrtopsError, one_line
+from ortops._runtime.device import CUDA_PROVIDER
 
 
 def cache_inputs(session: ort.InferenceSession) -> list[ort.NodeArg]:

@@ -6,12 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-from ortops._device import choose_device, find_gpu
 from ortops._errors import OrtopsError
 from ortops._generate.generator import Generator, Request
 from ortops._generate.prepare import prepare
 from ortops._generate.sampling import Sampling
 from ortops._generate.text import read_prompts
+from ortops._runtime.device import choose_device, find_gpu
 
 
 def generate(args: argparse.Namespace) -> None:

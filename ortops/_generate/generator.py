@@ -10,9 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from ortops._device import choose_device
 from ortops._errors import OrtopsError
-from ortops._folders import read_json
 from ortops._generate.dense import DenseRunner
 from ortops._generate.paged import PagedRunner
 from ortops._generate.runner import (
@@ -25,7 +23,9 @@ from ortops._generate.runner import (
 )
 from ortops._generate.sampling import Sampling, draw
 from ortops._generate.text import Tokenizer
-from ortops.passes._files import find_model
+from ortops._model.folders import read_json
+from ortops._runtime.device import choose_device
+from ortops.passes.graph.files import find_model
 
 CACHE_TOKENS = 16384
 MAX_NEW_TOKENS = 128

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ortops import __version__
 from ortops._errors import OrtopsError
-from ortops._export import export
-from ortops._folders import cache_folder, copy_companions, staged
+from ortops._export.export import export
 from ortops._fuse import fuse
 from ortops._generate.runner import is_paged, load_graph
+from ortops._model.folders import cache_folder, copy_companions, staged
 from ortops._progress import fusion_progress
-from ortops._refine import fuse_norms, pack_qkv
-from ortops.passes._files import find_model
+from ortops.passes.graph.files import find_model
+from ortops.passes.refine import fuse_norms, pack_qkv
 
 
 def prepare(name: str, dtype: str | None) -> Path:

@@ -11,10 +11,10 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from ortops._device import open_session, quiet_options
 from ortops._errors import OrtopsError
-from ortops._library import register
-from ortops.passes._files import load
+from ortops._runtime.device import open_session, quiet_options
+from ortops._runtime.library import register
+from ortops.passes.graph.files import load
 
 NEXT_LOGITS = "ortops.next_logits"
 BEST_TOKENS = "ortops.best_tokens"

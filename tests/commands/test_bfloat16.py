@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ortops import Generator
-from ortops._bfloat16 import widen_forbidden_nodes
+from ortops._export.bfloat16 import widen_forbidden_nodes
 
 
 def test_a_mixture_of_experts_is_a_valid_graph(ortops, tmp_path):

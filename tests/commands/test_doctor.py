@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
-from ortops import OrtopsError, _device, _doctor, reference
-from ortops._device import Gpu, choose_device
+from ortops import OrtopsError, reference
+from ortops._runtime import device as _device
+from ortops._runtime import doctor as _doctor
+from ortops._runtime.device import Gpu, choose_device
 
 H100 = Gpu("H100", (9, 0), "13.0")
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from ortops import _genai
+from ortops._model import genai as _genai
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "Once upon a time, in a village at the foot of a mountain,"]

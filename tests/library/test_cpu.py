@@ -8,7 +8,7 @@ from operators.cases import DTYPES, GROUP_FORMATS, SCALED_CACHES, Case, decodes
 from operators.checks import assert_same_bits, check, gradient_mismatches
 from operators.nodes import Node, ints
 
-from ortops._library import build_info
+from ortops._runtime.library import build_info
 
 # A decode with split keys, a few tokens, and a chunk of several blocks.
 MIXED = ((1100, 1), (40, 3), (30, 70))

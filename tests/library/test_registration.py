@@ -16,7 +16,7 @@ from operators.checks import check_results
 from operators.nodes import Binding, make_model, value_info
 
 import ortops
-from ortops._library import build_info, cuda_architectures
+from ortops._runtime.library import build_info, cuda_architectures
 
 PLAIN = Case("dense", ((5, 1), (2, 1)), "fp32", buffers="growing", query_seqlens=False)
 # ORT's kernels refuse this head size, so a result can only be ours.

@@ -10,7 +10,7 @@ from operators.cases import Case
 from operators.nodes import SIGNATURES
 
 import ortops
-from ortops import _schemas
+from ortops._runtime import schemas as _schemas
 
 STEP = ((3, 2),)
 

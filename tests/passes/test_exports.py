@@ -8,7 +8,7 @@ import pytest
 from devices import open_session
 
 import ortops
-from ortops import _export
+from ortops._export import export as _export
 from passes.running import assert_close, fuse_and_compare, grow, page_and_compare, text
 
 torch = pytest.importorskip("torch")

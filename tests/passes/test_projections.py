@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 from devices import open_session
 
-from ortops.passes._projections import pack_projections
+from ortops.passes.pack_qkv import pack_projections
 
 PRODUCTS = "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)"
 BIASED = "q0 = MatMul(x, wq) k0 = MatMul(x, wk) v0 = MatMul(x, wv) q = Add(q0, bq) k = Add(bk, k0)"

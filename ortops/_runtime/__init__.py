@@ -1,0 +1,1 @@
+"""The shared library, its schemas, and the device that it runs on."""

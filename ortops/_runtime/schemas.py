@@ -1,0 +1,86 @@
+"""The operators' inputs, outputs and attributes by name, and how they compare with ORT's."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ortops._runtime.library import build_info
+
+_ATTENTION = (
+    "num_heads kv_num_heads scale softcap local_window_size right_window_size output_scale "
+    "batch_invariant "
+)
+_CACHED = (
+    "do_rotary rotary_interleaved mrope_sections mrope_interleaved gated_query qk_norm_epsilon "
+    "q_norm_epsilon k_norm_epsilon qk_norm_shift k_quant_type v_quant_type "
+)
+# A kernel asks for its attributes one by one, so the library cannot list them as it does inputs.
+_ATTRIBUTES = {
+    "GroupQueryAttention": _ATTENTION
+    + _CACHED
+    + "causal sliding_window_cache smooth_softmax qk_output kv_cache_bit_width",
+    "PagedAttention": _ATTENTION
+    + _CACHED
+    + "is_causal rotary_offset k_cache_dtype v_cache_dtype k_group_size v_group_size "
+    "kv_cache_layout v_head_size",
+    "RaggedAttention": _ATTENTION + "is_causal",
+    "MergeAttention": "",
+    "PagedAttentionGrad": _ATTENTION + "is_causal",
+}
+OVERRIDDEN = ("GroupQueryAttention", "PagedAttention")
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: frozenset[str]
+
+
+def our_schema(name: str) -> Schema:
+    """The schema of an operator in the domain `ortops`."""
+    signature = build_info()["operators"][name]
+    attributes = frozenset(_ATTRIBUTES[name].split())
+    return Schema(name, tuple(signature["inputs"]), tuple(signature["outputs"]), attributes)
+
+
+def stock_schemas() -> list[Schema]:
+    """The installed ONNX Runtime's schemas of the operators that the override replaces."""
+    from onnxruntime.capi import _pybind_state
+
+    # Builds without the schema bindings have nothing to compare; the kernel still logs a warning.
+    if not hasattr(_pybind_state, "get_all_operator_schema"):
+        return []
+    return [
+        Schema(
+            schema.name,
+            tuple(parameter.name for parameter in schema.inputs),
+            tuple(parameter.name for parameter in schema.outputs),
+            frozenset(schema.attributes),
+        )
+        for schema in _pybind_state.get_all_operator_schema()
+        if schema.domain == "com.microsoft" and schema.name in OVERRIDDEN
+    ]
+
+
+def find_gaps() -> list[str]:
+    """A sentence for each of ONNX Runtime's two operators that has something ours lacks."""
+    gaps = []
+    for stock in stock_schemas():
+        ours = our_schema(stock.name)
+        missing = [
+            *(f"input '{name}'" for name in _misplaced(stock.inputs, ours.inputs)),
+            *(f"output '{name}'" for name in _misplaced(stock.outputs, ours.outputs)),
+            *(f"attribute '{name}'" for name in sorted(stock.attributes - ours.attributes)),
+        ]
+        if missing:
+            gaps.append(
+                f"this ONNX Runtime's {stock.name} has {', '.join(missing)}, which ortops lacks: "
+                "a node that uses such an input or output fails to load, and such an attribute "
+                "is ignored"
+            )
+    return gaps
+
+
+def _misplaced(theirs: Iterable[str], ours: tuple[str, ...]) -> list[str]:
+    return [name for index, name in enumerate(theirs) if ours[index : index + 1] != (name,)]

@@ -1,0 +1,1 @@
+"""What a graph computes: its interface, its shapes and its values on probes."""

@@ -1,0 +1,202 @@
+"""Facts that hold at every size, found by comparing probes of different sizes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ortops.passes.analysis.interface import Interface, Sizes, cached_input, uncast
+from ortops.passes.analysis.probe import Probe, Tracer, literal
+from ortops.passes.graph.files import read_tensor
+from ortops.passes.graph.flow import (
+    SHAPE_READS,
+    Flow,
+    Unproven,
+    contents_read,
+    operands,
+    subgraphs,
+    upstream,
+)
+
+# A chunk on a past, another, a decode step and a first prompt.
+_NEAR = (Sizes(2, 3, 4), Sizes(3, 5, 6, 17), Sizes(1, 1, 9), Sizes(2, 4, 0))
+# A crop or a clamp hides at small sizes, so one probe is as long as the model allows.
+_FAR_TOTALS = (1 << 20, 1 << 17, 1 << 15, *(1 << power for power in range(13, 4, -1)))
+_FACTORS = (
+    *((name,) for name in ("batch", "new", "total", "past", "other")),
+    *(("batch", name) for name in ("new", "total", "other")),
+)
+
+
+class Dim(NamedTuple):
+    """A length as a function of the step's sizes: `scale * product(factors) + offset`."""
+
+    scale: int
+    factors: tuple[str, ...]
+    offset: int
+
+    def at(self, sizes: Sizes) -> int:
+        return self.scale * math.prod(getattr(sizes, name) for name in self.factors) + self.offset
+
+    @property
+    def counts_past(self) -> bool:
+        return "past" in self.factors or "total" in self.factors
+
+
+class Lab:
+    """A graph, the reading of its inputs that makes its shapes agree, and its probes."""
+
+    def __init__(
+        self, flow: Flow, interfaces: Iterable[Interface], landmarks: Sequence[ir.Value]
+    ) -> None:
+        """`landmarks` are values that have a shape in any step that the model can run."""
+        self.flow, self.tracer = flow, Tracer(flow)
+
+        def lost(probe: Probe) -> int:
+            return sum(probe.sketch(value).shape is None for value in landmarks)
+
+        best: Probe | None = None
+        for interface in interfaces:
+            probe = self._fit_pasts(interface)
+            best = probe if best is None or lost(probe) < lost(best) else best
+            if not lost(best):
+                break
+        if best is None:
+            raise Unproven("no input of a declared rank holds the tokens")
+        self.interface, self.main = best.interface, best
+        baseline = lost(best)
+        near = {probe.sizes: probe for probe in (*map(self.probe, _NEAR[1:]), best)}
+        self.near = [best, *(p for p in near.values() if p is not best and lost(p) <= baseline)]
+        far = map(self.probe, map(self._far_sizes, _FAR_TOTALS))
+        self.probes = [*self.near, next((p for p in far if lost(p) <= baseline), best)]
+        self._fits: dict[tuple[int, ...], Dim | None] = {}
+        self._identities: dict[ir.Value, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def _fit_pasts(self, interface: Interface) -> Probe:
+        """The main probe. A past's heads and channels, if not declared, are its new tokens'."""
+        probe = Probe(self.tracer, interface, _NEAR[0])
+        for node in self.flow.nodes:
+            if node.op_type != "Concat" or probe.sketch(node.outputs[0]).shape is not None:
+                continue
+            past, new = uncast(cached_input(self.flow, node)), probe.sketch(operands(node)[-1])
+            if past in interface.pasts and new.shape is not None:
+                probe.reread(probe.interface.with_past(past, new.shape, probe.sizes), past)
+        return probe
+
+    def _far_sizes(self, total: int) -> Sizes:
+        new = total if self.interface.static.get("past") == 0 else total // 4 + 1
+        new = self.interface.static.get("new", new)
+        return Sizes(2, new, max(total - new, 0), total // 2)
+
+    def probe(self, sizes: Sizes) -> Probe:
+        return Probe(self.tracer, self.interface, sizes)
+
+    def finish(self) -> None:
+        """Sketch all that is left, so that shapes stay known while the graph is rewritten."""
+        for probe in self.probes:
+            probe.sketch(self.tracer.steps[-1].outputs[0])
+
+    def is_activation(self, value: ir.Value) -> bool:
+        return self.main.is_activation(value)
+
+    def dtype(self, value: ir.Value) -> ir.DataType:
+        return self.main.sketch(value).dtype
+
+    def dims(self, value: ir.Value) -> tuple[Dim, ...] | None:
+        """The value's shape at every size, if it follows a simple rule."""
+        shapes = [probe.sketch(value).shape for probe in self.probes]
+        return self._fit_each(shapes)
+
+    def elements(self, value: ir.Value) -> tuple[Dim, ...] | None:
+        """The elements of a piece of shape arithmetic, if they follow a simple rule."""
+        sketches = [probe.sketch(value) for probe in self.probes]
+        first = sketches[0]
+        if any(s.data is None or s.shape != first.shape for s in sketches):
+            return None
+        if not first.dtype.is_integer():
+            return None
+        return self._fit_each([tuple(s.array().ravel().tolist()) for s in sketches])
+
+    def _fit_each(self, rows: Sequence[tuple[int, ...] | None]) -> tuple[Dim, ...] | None:
+        known = [row for row in rows if row is not None]
+        if len(known) < len(rows) or len({len(row) for row in known}) > 1:
+            return None
+        dims = [self._fit(lengths) for lengths in zip(*known)]
+        return None if None in dims else tuple(filter(None, dims))
+
+    def _fit(self, lengths: tuple[int, ...]) -> Dim | None:
+        if lengths not in self._fits:
+            sizes = [probe.sizes for probe in self.probes]
+            candidates = [Dim(0, (), lengths[0])]
+            for factors in _FACTORS:
+                units = [Dim(1, factors, 0).at(size) for size in sizes]
+                if (other := next((i for i, u in enumerate(units) if u != units[0]), 0)) > 0:
+                    scale = (lengths[other] - lengths[0]) // (units[other] - units[0])
+                    candidates.append(Dim(scale, factors, lengths[0] - scale * units[0]))
+            fitting = (dim for dim in candidates if tuple(map(dim.at, sizes)) == lengths)
+            self._fits[lengths] = next(fitting, None)
+        return self._fits[lengths]
+
+    def require_regular(self, values: Iterable[ir.Value]) -> None:
+        for value in values:
+            if self.dims(value) is None:
+                self.require_shape(value)
+                raise Unproven(f"'{value.name}' is cropped, or changes form with the length")
+
+    def require_shape(self, value: ir.Value) -> None:
+        """Fail with the name of the operator at which shapes were lost."""
+
+        def lost(node: ir.Node) -> list[ir.Value]:
+            return [v for v in node.inputs if v is not None and self.main.sketch(v).shape is None]
+
+        if self.main.sketch(value).shape is None:
+            nodes = filter(None, (found.producer() for found in upstream([value], lost)))
+            first = min(nodes, key=self.flow.order.__getitem__, default=None)
+            place = f"past {first.op_type} '{first.name}'" if first else f"for '{value.name}'"
+            raise Unproven(f"shapes cannot be derived {place}")
+
+    def is_fixed(self, value: ir.Value) -> bool:
+        """Whether the elements are the same in every step, but for being repeated or reshaped."""
+        if self.flow.sources(value):
+            return False
+        first, *others = (probe.sketch(value) for probe in self.probes)
+        if self.flow.is_constant(value) or (first.data is not None and set(others) <= {first}):
+            return True
+        node = value.producer()
+        if node is None or node.op_type in SHAPE_READS or subgraphs(node):
+            return False
+        count = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Tile": 1}.get(node.op_type)
+        return all(map(self.is_fixed, contents_read(node)[:count]))
+
+    def scalar(self, value: ir.Value) -> float | None:
+        """The one number that fills a fixed value."""
+        if not self.is_fixed(value):
+            return None
+        distinct = np.unique(self.main.steady(value))
+        return float(distinct[0]) if distinct.size == 1 else None
+
+    def identity(self, value: ir.Value) -> int:
+        """A number shared by values that are computed alike, such as each layer's mask."""
+        if value not in self._identities:
+            key = self._describe(value)
+            self._identities[value] = self._numbers.setdefault(key, len(self._numbers))
+        return self._identities[value]
+
+    def _describe(self, value: ir.Value) -> Hashable:
+        node = value.producer()
+        if (node is not None and node.op_type in SHAPE_READS) or self.elements(value) is not None:
+            sketches = tuple(probe.sketch(value) for probe in self.probes)
+            return value if sketches[0].data is None else sketches
+        if (tensor := literal(value)) is not None:
+            digest = hashlib.blake2b(read_tensor(tensor).tobytes()).digest()
+            return tensor.dtype, tensor.shape.numpy(), digest
+        if node is None or subgraphs(node) or self.is_activation(value):
+            return value
+        inputs = tuple(map(self.identity, contents_read(node)))
+        return self.tracer.kernel(node), node.outputs.index(value), self.dtype(value), inputs

@@ -1,0 +1,1 @@
+"""Recognises attention blocks and replaces each with one node."""

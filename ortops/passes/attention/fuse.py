@@ -1,0 +1,202 @@
+"""The pass that replaces each attention block of a model with one GroupQueryAttention node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from ortops._errors import one_line
+from ortops._report import BlockReport
+from ortops.passes.analysis.interface import readings
+from ortops.passes.analysis.shapes import Lab
+from ortops.passes.attention import stock as _stock
+from ortops.passes.attention.anchors import Anchor, find_anchor
+from ortops.passes.attention.crops import remove_table_crops
+from ortops.passes.attention.emit import Emitter, Rewrite
+from ortops.passes.attention.masks import MaskNamer
+from ortops.passes.attention.padding import quantizer_notes, with_padding_read
+from ortops.passes.attention.recognize import describe
+from ortops.passes.attention.sequences import slice_sequences
+from ortops.passes.attention.sizes import fix_types, follow_mask, growing_reason, renew_sizes
+from ortops.passes.attention.step import Step
+from ortops.passes.attention.verify import Checker
+from ortops.passes.graph.builder import Builder
+from ortops.passes.graph.flow import (
+    STOCK,
+    Flow,
+    Unproven,
+    operands,
+    redirect,
+    remove_dead_code,
+    scopes,
+)
+from ortops.passes.paged.lookups import find_lookups
+
+_ANCHORS = ("Softmax", "Attention")
+_OLDEST_OPSET = 11
+_MAX_PATCHES = 1024  # a block of a fixed size can only be checked at that size
+
+
+@dataclass
+class Outcome:
+    blocks: list[BlockReport] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    in_place: bool = False
+
+    def settle_cache(self, growing_reason: str | None, has_cache: bool) -> None:
+        self.in_place = has_cache and growing_reason is None
+        note = f"The model keeps a growing cache only: {growing_reason}."
+        if has_cache and growing_reason and note not in self.notes:
+            self.notes.append(note)
+
+
+def fuse_attention(
+    model: ir.Model, domain: str, progress: Callable[[int, int], None], paged: bool
+) -> Outcome:
+    """Fuse what can be proven. In a `paged` model, padding and the past's capacity are no issue."""
+    outcome = Outcome()
+    slice_sequences(model)
+    candidates = [
+        (graph, parents)
+        for graph, parents in scopes(model.graph)
+        if any(node.op_type in _ANCHORS for node in graph)
+    ]
+    for graph, parents in candidates:
+        flow = Flow(model, graph, parents)
+        anchors = [anchor for node in graph if (anchor := find_anchor(flow, node))]
+        if not anchors:
+            continue
+        try:
+            lab = _open_lab(flow, anchors, parents)
+        except Unproven as reason:
+            outcome.blocks += [_left(anchor, reason) for anchor in anchors]
+            continue
+        step = Step(Builder(model), lab.interface)
+        exposed = set() if paged else with_padding_read(lab, anchors)
+        rewrites = _rewrite_all(lab, step, anchors, exposed, domain, outcome, progress)
+        if rewrites:
+            _apply(lab, step, rewrites, outcome, not paged, whole=len(rewrites) == len(anchors))
+        # Even with nothing to keep: the nodes that were tried have to let go of their inputs.
+        step.op.commit(graph)
+        remove_dead_code(model.graph)
+    if any(block.fused for block in outcome.blocks):
+        model.opset_imports.setdefault(domain, 1)
+    return outcome
+
+
+def _open_lab(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node]) -> Lab:
+    if loops := [node.op_type for node in parents if node.op_type != "If"]:
+        raise Unproven(f"it is inside a {loops[0]}")
+    if (opset := flow.model.opset_imports[""]) < _OLDEST_OPSET:
+        raise Unproven(f"opset {opset} is too old; export with opset 14 or newer")
+    first = anchors[0]
+    interfaces = readings(flow, operands(first.scorers[0])[0], first.value, first.modified)
+    landmarks = [anchor.mixers[0].outputs[0] for anchor in anchors]
+    lab = Lab(flow, interfaces, landmarks)
+    if (count := _patch_count(lab, first)) is None:
+        return lab
+    static = lab.interface.static | {"new": count}
+    return Lab(flow, [replace(lab.interface, static=static)], landmarks)
+
+
+def _patch_count(lab: Lab, anchor: Anchor) -> int | None:
+    """How many tokens an encoder cuts from an input of a fixed size, such as an image."""
+    interface = lab.interface
+    if "new" not in interface.static or interface.pasts or interface.mask:
+        return None
+    keys, axis = (anchor.value, -2) if anchor.is_standard else (anchor.scorers[0].outputs[0], -1)
+    dims = lab.dims(keys)
+    if not dims or dims[axis].factors or not 0 < (count := dims[axis].offset) <= _MAX_PATCHES:
+        return None
+    return count
+
+
+def _name(anchor: Anchor) -> str:
+    return anchor.node.name or anchor.node.outputs[0].name or anchor.node.op_type
+
+
+def _left(anchor: Anchor, error: Exception) -> BlockReport:
+    reason = str(error) if isinstance(error, Unproven) else f"probing it failed: {one_line(error)}"
+    return BlockReport(_name(anchor), fused=False, reason=reason)
+
+
+def _rewrite_all(
+    lab: Lab,
+    step: Step,
+    anchors: Sequence[Anchor],
+    exposed: set[Anchor],
+    domain: str,
+    outcome: Outcome,
+    progress: Callable[[int, int], None],
+) -> list[Rewrite]:
+    masks, emitter, checker = MaskNamer(lab), Emitter(lab, step, domain), Checker(lab)
+    rewrites: list[Rewrite] = []
+    taken: set[ir.Value] = set()
+
+    def rewrite(anchor: Anchor, padding_is_read: bool) -> Rewrite:
+        failure = Unproven()
+        for block in describe(lab, masks, anchor, taken, extended=domain != STOCK):
+            if domain == STOCK:
+                _stock.require_expressible(block)
+            try:
+                checker.require_equal(candidate := emitter.emit(block), padding_is_read)
+                return candidate
+            except Unproven as reason:
+                failure = reason
+        raise failure
+
+    for done, anchor in enumerate(anchors):
+        progress(done, len(anchors))
+        try:
+            rewrites.append(rewrite(anchor, padding_is_read=anchor in exposed))
+        except (Unproven, ValueError, IndexError) as reason:  # NumPy's, on shapes that do not fit
+            outcome.blocks.append(_left(anchor, reason))
+            continue
+        block = rewrites[-1].block
+        taken.update(cache.past for cache in block.caches or ())
+        notes = _stock.refusals(block) if domain == STOCK else ()
+        outcome.blocks.append(BlockReport(_name(anchor), True, block.features(), notes=notes))
+    progress(len(anchors), len(anchors))
+    return rewrites
+
+
+def _apply(
+    lab: Lab, step: Step, rewrites: Sequence[Rewrite], outcome: Outcome, in_place: bool, whole: bool
+) -> None:
+    outcome.notes += [note for note in quantizer_notes(lab) if note not in outcome.notes]
+    lookups = find_lookups(lab, rewrites) if whole else []
+    by_key = [term.value for rewrite in rewrites for term in rewrite.block.bias]
+    by_key += [lookup.table for lookup in lookups if not lab.flow.is_constant(lookup.table)]
+    distinct = {lab.identity(value): value for value in by_key}
+    wide = bool(distinct) and follow_mask(lab, distinct.values())
+    lab.finish()
+    fix_types(lab, step)
+    for rewrite in rewrites:
+        for old, new in ((rewrite.block.output.value, rewrite.output), *rewrite.presents.items()):
+            redirect(old, new)
+        for old, new in rewrite.presents.items():
+            if not new.is_graph_output() and (output := _passed_on(lab, old)):
+                redirect(output, new)
+
+    if whole:
+        remove_table_crops(lab)
+    reason = growing_reason(lab, rewrites) if whole else "some of its attention is not fused"
+    outcome.settle_cache(reason, bool(lab.interface.pasts))
+    in_place &= outcome.in_place
+    if not renew_sizes(lab, step, rewrites, lookups, in_place, wide) and in_place:
+        outcome.notes.append(
+            "A CUDA graph cannot capture the model: "
+            "a shape outside the fused nodes depends on the cached length."
+        )
+
+
+def _passed_on(lab: Lab, present: ir.Value) -> ir.Value | None:
+    """The graph output that is `present` itself, behind nodes that do nothing."""
+    for reader in lab.flow.readers[present]:
+        copy = reader.outputs[0]
+        idle = reader.op_type in ("Cast", "Identity") and lab.dtype(copy) == lab.dtype(present)
+        if idle and (output := copy if copy.is_graph_output() else _passed_on(lab, copy)):
+            return output
+    return None

@@ -1,0 +1,1 @@
+"""Data flow, new nodes and model files, on onnx-ir."""

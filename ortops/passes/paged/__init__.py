@@ -1,0 +1,1 @@
+"""Turns a fused model into one over packed tokens and a block cache."""
