@@ -2,8 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from ortops._errors import OrtopsError
 from ortops._runtime.library import build_info
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _ATTENTION = (
     "num_heads kv_num_heads scale softcap local_window_size right_window_size output_scale "
@@ -42,6 +47,27 @@ def our_schema(name: str) -> Schema:
     signature = build_info()["operators"][name]
     attributes = frozenset(_ATTRIBUTES[name].split())
     return Schema(name, tuple(signature["inputs"]), tuple(signature["outputs"]), attributes)
+
+
+def refuse_unknown_attributes(model: "ir.Model") -> None:
+    """Raise if a node that our kernels would run has an attribute that they would ignore.
+
+    That covers our own nodes and the stock ones that we replace, in subgraphs and functions too.
+    """
+    for graph in (model.graph, *model.functions.values()):
+        for node in graph.all_nodes():
+            ours = node.domain == "ortops" and node.op_type in _ATTRIBUTES
+            if not ours and not (node.domain == "com.microsoft" and node.op_type in OVERRIDDEN):
+                continue
+            if unknown := sorted(set(node.attributes) - set(_ATTRIBUTES[node.op_type].split())):
+                raise OrtopsError(
+                    f"the {node.op_type} node '{node.name or node.outputs[0].name}' has "
+                    f"{_listed('attribute', unknown)}, which ortops lacks"
+                )
+
+
+def _listed(kind: str, names: Iterable[str]) -> str:
+    return ", ".join(f"{kind} '{name}'" for name in names)
 
 
 def stock_schemas() -> list[Schema]:
