@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.abstract import SMALL, UNKNOWN, Shape, Sketch, sketch_outputs
+from ortops.passes.analysis.abstract import SMALL, UNKNOWN, AbstractValue, Shape, infer_outputs
 from ortops.passes.analysis.evaluator import Kernel, run, widen
 from ortops.passes.analysis.interface import Interface, Sizes
 from ortops.passes.graph.files import read_tensor
@@ -23,60 +23,60 @@ _SEARCHES = frozenset({"Compress", "NonZero", "Unique"})
 
 
 class Tracer:
-    """What all probes of one graph share. Like nodes of every layer are sketched only once."""
+    """What all probes of one graph share. Like nodes of every layer are inferred only once."""
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         self.steps = [node for node in flow.nodes if not _is_literal(node)]
         self._kernels: dict[ir.Node, Kernel] = {}
         self._operands: dict[ir.Node, list[ir.Value]] = {}
-        self._literals: dict[ir.Value, Sketch] = {}
-        self._outputs: dict[tuple[Kernel, tuple[Sketch, ...]], list[Sketch]] = {}
+        self._literals: dict[ir.Value, AbstractValue] = {}
+        self._outputs: dict[tuple[Kernel, tuple[AbstractValue, ...]], list[AbstractValue]] = {}
 
     def kernel(self, node: ir.Node) -> Kernel:
         if node not in self._kernels:
             self._kernels[node] = Kernel.of(node, self.flow.model.opset_imports)
         return self._kernels[node]
 
-    def literal(self, value: ir.Value) -> Sketch:
+    def literal(self, value: ir.Value) -> AbstractValue:
         if value not in self._literals:
-            tensor, sketch = literal(value), UNKNOWN
+            tensor, abstract = literal(value), UNKNOWN
             if tensor is not None:
-                sketch = Sketch(tensor.dtype, tuple(tensor.shape.numpy()))
+                abstract = AbstractValue(tensor.dtype, tuple(tensor.shape.numpy()))
                 numeric = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
                 if numeric and tensor.size <= SMALL:
-                    sketch = Sketch.of(read_tensor(tensor), tensor.dtype)
-            self._literals[value] = sketch
+                    abstract = AbstractValue.of(read_tensor(tensor), tensor.dtype)
+            self._literals[value] = abstract
         return self._literals[value]
 
-    def step(self, node: ir.Node, sketches: dict[ir.Value, Sketch]) -> None:
-        """Add the node's outputs to `sketches`."""
+    def step(self, node: ir.Node, abstracts: dict[ir.Value, AbstractValue]) -> None:
+        """Add the node's outputs to `abstracts`."""
         if node not in self._operands:
             self._operands[node] = operands(node)
-        inputs = tuple([sketches.get(v) or self.literal(v) for v in self._operands[node]])
+        inputs = tuple([abstracts.get(v) or self.literal(v) for v in self._operands[node]])
         if node.op_type in ("If", "Loop", "Scan"):
-            outputs = self._branch(node, inputs[0], sketches) if node.op_type == "If" else []
-            sketches.update(zip(node.outputs, outputs))
+            outputs = self._branch(node, inputs[0], abstracts) if node.op_type == "If" else []
+            abstracts.update(zip(node.outputs, outputs))
             return
         kernel = self.kernel(node)
         if (key := (kernel, inputs)) not in self._outputs:
-            self._outputs[key] = sketch_outputs(kernel, inputs)
+            self._outputs[key] = infer_outputs(kernel, inputs)
         present = (value for value, named in zip(node.outputs, kernel.outputs) if named)
-        sketches.update(zip(present, self._outputs[key]))
+        abstracts.update(zip(present, self._outputs[key]))
 
     def _branch(
-        self, node: ir.Node, condition: Sketch, sketches: dict[ir.Value, Sketch]
-    ) -> list[Sketch]:
+        self, node: ir.Node, condition: AbstractValue, abstracts: dict[ir.Value, AbstractValue]
+    ) -> list[AbstractValue]:
         results = []
         for graph in (
             subgraphs(node) if condition.data is None else [_taken(node, condition.array())]
         ):
             for child in graph:
                 if not _is_literal(child):
-                    self.step(child, sketches)
-            results.append([sketches.get(v) or self.literal(v) for v in graph.outputs])
+                    self.step(child, abstracts)
+            results.append([abstracts.get(v) or self.literal(v) for v in graph.outputs])
         return [
-            a if a == b else Sketch(a.dtype, a.shape if a.shape == b.shape else None)
+            a if a == b else AbstractValue(a.dtype, a.shape if a.shape == b.shape else None)
             for a, b in zip(results[0], results[-1])
         ]
 
@@ -110,8 +110,10 @@ class Probe:
     def __init__(self, tracer: Tracer, interface: Interface, sizes: Sizes) -> None:
         self.tracer, self.interface, self.sizes = tracer, interface, interface.fit(sizes)
         self.random = np.random.default_rng(self.sizes)
-        self._sketches = {
-            value: Sketch(value.dtype or ir.DataType.UNDEFINED, interface.shape(value, self.sizes))
+        self._abstracts = {
+            value: AbstractValue(
+                value.dtype or ir.DataType.UNDEFINED, interface.shape(value, self.sizes)
+            )
             for value in interface.axes
         }
         self._traced = 0
@@ -125,44 +127,44 @@ class Probe:
         """Go on with a reading that differs in one input, tracing again from its first use."""
         steps, order = self.tracer.steps, self.tracer.flow.order
         self.interface, shape = interface, interface.shape(changed, self.sizes)
-        self._sketches[changed] = self._sketches[changed]._replace(shape=shape)
+        self._abstracts[changed] = self._abstracts[changed]._replace(shape=shape)
         first = min(order.get(node, 0) for node in changed.consumers())
         while self._traced and order[steps[self._traced - 1]] >= first:
             self._traced -= 1
             for value in steps[self._traced].outputs:
-                self._sketches.pop(value, None)
+                self._abstracts.pop(value, None)
 
-    def sketch(self, value: ir.Value) -> Sketch:
+    def abstract(self, value: ir.Value) -> AbstractValue:
         node, steps, flow = value.producer(), self.tracer.steps, self.tracer.flow
-        if value not in self._sketches and node is not None and not _is_literal(node):
+        if value not in self._abstracts and node is not None and not _is_literal(node):
             end = flow.order.get(node, len(flow.order))
             while self._traced < len(steps) and flow.order[steps[self._traced]] <= end:
-                self.tracer.step(steps[self._traced], self._sketches)
+                self.tracer.step(steps[self._traced], self._abstracts)
                 self._traced += 1
                 self._trust_declared(steps[self._traced - 1])
                 self._count_found(steps[self._traced - 1])
-        return self._sketches.get(value) or self.tracer.literal(value)
+        return self._abstracts.get(value) or self.tracer.literal(value)
 
     def _trust_declared(self, node: ir.Node) -> None:
         """Behind an operator that has no shape rule, the file's word is all there is."""
         for value in node.outputs if node.domain or node.op_type in ("Loop", "Scan") else ():
-            if value.dtype is not None and self._sketches.get(value, UNKNOWN) == UNKNOWN:
+            if value.dtype is not None and self._abstracts.get(value, UNKNOWN) == UNKNOWN:
                 shape = self.interface.declared_shape(value, self.sizes)
-                self._sketches[value] = Sketch(value.dtype, shape)
+                self._abstracts[value] = AbstractValue(value.dtype, shape)
 
     def _count_found(self, node: ir.Node) -> None:
         """A shape that follows elements is known, unless they come from an input."""
         if node.op_type not in _SEARCHES or self.tracer.flow.sources(value := node.outputs[0]):
             return
-        shapes = [self.sketch(source).shape for source in operands(node)]
+        shapes = [self.abstract(source).shape for source in operands(node)]
         if all(shape is not None and math.prod(shape) <= _MAX_KEPT for shape in shapes):
             with contextlib.suppress(Unproven):
-                self._sketches[value] = self._sketches[value]._replace(
+                self._abstracts[value] = self._abstracts[value]._replace(
                     shape=self.steady(value).shape
                 )
 
     def shape(self, value: ir.Value) -> Shape:
-        if (shape := self.sketch(value).shape) is None:
+        if (shape := self.abstract(value).shape) is None:
             raise Unproven(f"the shape of '{value.name}' cannot be derived")
         return shape
 
@@ -171,7 +173,7 @@ class Probe:
 
     def noise(self, value: ir.Value) -> np.ndarray:
         """Random elements of the value's shape and kind."""
-        dtype, shape = widen(self.sketch(value).dtype), self._affordable(value)
+        dtype, shape = widen(self.abstract(value).dtype), self._affordable(value)
         if dtype.is_floating_point():
             return self.random.standard_normal(shape, np.float32).astype(dtype.numpy(), copy=False)
         return self.random.integers(min(_MAX_ID, self.sizes.total), size=shape).astype(
@@ -228,8 +230,8 @@ class Probe:
     def _given(self, value: ir.Value) -> np.ndarray | None:
         """The elements of a value that needs no other."""
         flow = self.tracer.flow
-        if flow.knows(value) and (sketch := self.sketch(value)).data is not None:
-            return sketch.array()
+        if flow.knows(value) and (abstract := self.abstract(value)).data is not None:
+            return abstract.array()
         if (tensor := literal(value)) is not None:
             if tensor.size > _MAX_ELEMENTS:
                 raise Unproven(f"the constant '{value.name}' is too large to probe")
@@ -237,9 +239,9 @@ class Probe:
         node = value.producer()
         if node is None:
             return self.noise(value)
-        if node.op_type in SHAPE_READS and (whole := self.sketch(operands(node)[0])).shape:
-            return sketch_outputs(self.tracer.kernel(node), [whole])[0].array()
-        if flow.knows(value) and self.sketch(value).shape is not None:
+        if node.op_type in SHAPE_READS and (whole := self.abstract(operands(node)[0])).shape:
+            return infer_outputs(self.tracer.kernel(node), [whole])[0].array()
+        if flow.knows(value) and self.abstract(value).shape is not None:
             self._affordable(value)
         return None
 
@@ -255,6 +257,6 @@ class Probe:
         if node.op_type == "If":
             return {value: arrays[0]}
         if node.op_type == "CastLike":
-            return {value: arrays[0].astype(widen(self.sketch(value).dtype).numpy())}
+            return {value: arrays[0].astype(widen(self.abstract(value).dtype).numpy())}
         outputs = run(self.tracer.kernel(node), arrays)
         return dict(zip((output for output in node.outputs if output.name), outputs))

@@ -48,7 +48,7 @@ class Dim(NamedTuple):
         return "past" in self.factors or "total" in self.factors
 
 
-class Lab:
+class ShapeAnalysis:
     """A graph, the reading of its inputs that makes its shapes agree, and its probes."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Lab:
         self.flow, self.tracer = flow, Tracer(flow)
 
         def lost(probe: Probe) -> int:
-            return sum(probe.sketch(value).shape is None for value in landmarks)
+            return sum(probe.abstract(value).shape is None for value in landmarks)
 
         best: Probe | None = None
         for interface in interfaces:
@@ -82,9 +82,9 @@ class Lab:
         """The main probe. A past's heads and channels, if not declared, are its new tokens'."""
         probe = Probe(self.tracer, interface, _NEAR[0])
         for node in self.flow.nodes:
-            if node.op_type != "Concat" or probe.sketch(node.outputs[0]).shape is not None:
+            if node.op_type != "Concat" or probe.abstract(node.outputs[0]).shape is not None:
                 continue
-            past, new = uncast(cached_input(self.flow, node)), probe.sketch(operands(node)[-1])
+            past, new = uncast(cached_input(self.flow, node)), probe.abstract(operands(node)[-1])
             if past in interface.pasts and new.shape is not None:
                 probe.reread(probe.interface.with_past(past, new.shape, probe.sizes), past)
         return probe
@@ -98,30 +98,30 @@ class Lab:
         return Probe(self.tracer, self.interface, sizes)
 
     def finish(self) -> None:
-        """Sketch all that is left, so that shapes stay known while the graph is rewritten."""
+        """Infer all that is left, so that shapes stay known while the graph is rewritten."""
         for probe in self.probes:
-            probe.sketch(self.tracer.steps[-1].outputs[0])
+            probe.abstract(self.tracer.steps[-1].outputs[0])
 
     def is_activation(self, value: ir.Value) -> bool:
         return self.main.is_activation(value)
 
     def dtype(self, value: ir.Value) -> ir.DataType:
-        return self.main.sketch(value).dtype
+        return self.main.abstract(value).dtype
 
     def dims(self, value: ir.Value) -> tuple[Dim, ...] | None:
         """The value's shape at every size, if it follows a simple rule."""
-        shapes = [probe.sketch(value).shape for probe in self.probes]
+        shapes = [probe.abstract(value).shape for probe in self.probes]
         return self._fit_each(shapes)
 
     def elements(self, value: ir.Value) -> tuple[Dim, ...] | None:
         """The elements of a piece of shape arithmetic, if they follow a simple rule."""
-        sketches = [probe.sketch(value) for probe in self.probes]
-        first = sketches[0]
-        if any(s.data is None or s.shape != first.shape for s in sketches):
+        abstracts = [probe.abstract(value) for probe in self.probes]
+        first = abstracts[0]
+        if any(s.data is None or s.shape != first.shape for s in abstracts):
             return None
         if not first.dtype.is_integer():
             return None
-        return self._fit_each([tuple(s.array().ravel().tolist()) for s in sketches])
+        return self._fit_each([tuple(s.array().ravel().tolist()) for s in abstracts])
 
     def _fit_each(self, rows: Sequence[tuple[int, ...] | None]) -> tuple[Dim, ...] | None:
         known = [row for row in rows if row is not None]
@@ -153,9 +153,9 @@ class Lab:
         """Fail with the name of the operator at which shapes were lost."""
 
         def lost(node: ir.Node) -> list[ir.Value]:
-            return [v for v in node.inputs if v is not None and self.main.sketch(v).shape is None]
+            return [v for v in node.inputs if v is not None and self.main.abstract(v).shape is None]
 
-        if self.main.sketch(value).shape is None:
+        if self.main.abstract(value).shape is None:
             nodes = filter(None, (found.producer() for found in upstream([value], lost)))
             first = min(nodes, key=self.flow.order.__getitem__, default=None)
             place = f"past {first.op_type} '{first.name}'" if first else f"for '{value.name}'"
@@ -165,7 +165,7 @@ class Lab:
         """Whether the elements are the same in every step, but for being repeated or reshaped."""
         if self.flow.sources(value):
             return False
-        first, *others = (probe.sketch(value) for probe in self.probes)
+        first, *others = (probe.abstract(value) for probe in self.probes)
         if self.flow.is_constant(value) or (first.data is not None and set(others) <= {first}):
             return True
         node = value.producer()
@@ -191,8 +191,8 @@ class Lab:
     def _describe(self, value: ir.Value) -> Hashable:
         node = value.producer()
         if (node is not None and node.op_type in SHAPE_READS) or self.elements(value) is not None:
-            sketches = tuple(probe.sketch(value) for probe in self.probes)
-            return value if sketches[0].data is None else sketches
+            abstracts = tuple(probe.abstract(value) for probe in self.probes)
+            return value if abstracts[0].data is None else abstracts
         if (tensor := literal(value)) is not None:
             digest = hashlib.blake2b(read_tensor(tensor).tobytes()).digest()
             return tensor.dtype, tensor.shape.numpy(), digest

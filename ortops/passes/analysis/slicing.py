@@ -1,6 +1,6 @@
-"""Computes chosen cells of a tensor that is too large to compute whole, such as a long mask.
+"""Computes chosen elements of a tensor that is too large to compute whole, such as a long mask.
 
-Each node is asked which cells of its inputs it would read, back to tensors that are small.
+Each node is asked which elements of its inputs it would read, back to tensors that are small.
 """
 
 from __future__ import annotations
@@ -35,10 +35,10 @@ def rows_of(probe: Probe, value: ir.Value, rows: np.ndarray) -> np.ndarray:
     if len(shape) < 2 or shape[-2] == 1:
         return probe.steady(value)
     index = np.ix_(*map(np.arange, shape[:-2]), rows, np.arange(shape[-1]))
-    return np.broadcast_to(_cells(probe, value, index), (*shape[:-2], len(rows), shape[-1]))
+    return np.broadcast_to(_elements(probe, value, index), (*shape[:-2], len(rows), shape[-1]))
 
 
-def _cells(probe: Probe, value: ir.Value, index: Index) -> np.ndarray:
+def _elements(probe: Probe, value: ir.Value, index: Index) -> np.ndarray:
     """`value[index]`, where `value` is broadcast to the rank of `index` first."""
     shape, node = probe.shape(value), value.producer()
     index = index[len(index) - len(shape) :]
@@ -51,12 +51,12 @@ def _cells(probe: Probe, value: ir.Value, index: Index) -> np.ndarray:
 
 
 def _elementwise(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
-    inputs = [_cells(probe, value, index) for value in operands(node)]
+    inputs = [_elements(probe, value, index) for value in operands(node)]
     return run(probe.tracer.kernel(node), inputs)[0]
 
 
 def _expand(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
-    return _cells(probe, operands(node)[0], index)
+    return _elements(probe, operands(node)[0], index)
 
 
 def _fill(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
@@ -71,13 +71,13 @@ def _reshape(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
         index = tuple(next(kept) if length > 1 else _ZERO for length in old)
     else:
         index = tuple(map(np.asarray, np.unravel_index(np.ravel_multi_index(index, new), old)))
-    dtype = widen(probe.sketch(result).dtype).numpy()
-    return _cells(probe, source, index).astype(dtype, copy=False)
+    dtype = widen(probe.abstract(result).dtype).numpy()
+    return _elements(probe, source, index).astype(dtype, copy=False)
 
 
 def _transpose(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
     order = attribute(node, "perm", range(len(index))[::-1])
-    return _cells(probe, operands(node)[0], tuple(index[axis] for axis in np.argsort(order)))
+    return _elements(probe, operands(node)[0], tuple(index[axis] for axis in np.argsort(order)))
 
 
 def _slice(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
@@ -90,7 +90,7 @@ def _slice(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
     moved = list(index)
     for axis, *bounds in zip(axes, probe.steady(starts), probe.steady(ends), steps):
         moved[axis] = np.arange(probe.shape(source)[axis])[slice(*bounds)][index[axis]]
-    return _cells(probe, source, tuple(moved))
+    return _elements(probe, source, tuple(moved))
 
 
 def _concat(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
@@ -99,8 +99,8 @@ def _concat(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
         length, at = probe.shape(part)[axis], index[axis] - start
         if ((at >= 0) & (at < length)).any():
             inside = (*index[:axis], at.clip(0, length - 1), *index[axis + 1 :])
-            cells = _cells(probe, part, inside)
-            result = cells if result is None else np.where(at >= 0, cells, result)
+            elements = _elements(probe, part, inside)
+            result = elements if result is None else np.where(at >= 0, elements, result)
         start += length
     assert result is not None
     return result
@@ -110,8 +110,8 @@ def _triangle(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
     offset = operand(node, 1)
     diagonal = index[-2] + (0 if offset is None else probe.steady(offset).item())
     kept = index[-1] >= diagonal if attribute(node, "upper", 1) else index[-1] <= diagonal
-    cells = _cells(probe, operands(node)[0], index)
-    return np.where(kept, cells, cells.dtype.type(0))
+    elements = _elements(probe, operands(node)[0], index)
+    return np.where(kept, elements, elements.dtype.type(0))
 
 
 def _gather(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
@@ -119,8 +119,8 @@ def _gather(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
     shape = probe.shape(table)
     axis = attribute(node, "axis", 0) % len(shape)
     end = axis + len(probe.shape(places))
-    found = _cells(probe, places, index[axis:end]) % shape[axis]
-    return _cells(probe, table, (*index[:axis], found, *index[end:]))
+    found = _elements(probe, places, index[axis:end]) % shape[axis]
+    return _elements(probe, table, (*index[:axis], found, *index[end:]))
 
 
 def _addresses(probe: Probe, node: ir.Node, index: Index) -> tuple[Index, Index]:
@@ -130,7 +130,7 @@ def _addresses(probe: Probe, node: ir.Node, index: Index) -> tuple[Index, Index]
         raise Unproven(f"a part of this {node.op_type} cannot be computed")
     *lead, depth = probe.shape(places)
     found = tuple(
-        _cells(probe, places, (*index[: len(lead)], _ZERO + axis)) % length
+        _elements(probe, places, (*index[: len(lead)], _ZERO + axis)) % length
         for axis, length in enumerate(probe.shape(table)[:depth])
     )
     return found, index[len(lead) :]
@@ -138,7 +138,7 @@ def _addresses(probe: Probe, node: ir.Node, index: Index) -> tuple[Index, Index]
 
 def _gather_nd(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
     found, rest = _addresses(probe, node, index)
-    return _cells(probe, operands(node)[0], (*found, *rest))
+    return _elements(probe, operands(node)[0], (*found, *rest))
 
 
 def _scatter_nd(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
@@ -147,7 +147,7 @@ def _scatter_nd(probe: Probe, node: ir.Node, index: Index) -> np.ndarray:
     if probe.shape(table) == probe.shape(updates):
         found, rest = _addresses(probe, node, index)
         if all((at == own).all() for at, own in zip((*found, *rest), index)):
-            return _cells(probe, updates, index)
+            return _elements(probe, updates, index)
     raise Unproven("a part of this ScatterND cannot be computed")
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.shapes import Lab
-from ortops.passes.attention.block import Tap
+from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.attention.block import OperandView
 from ortops.passes.graph.flow import (
     PRODUCTS,
     PROJECTIONS,
@@ -68,7 +68,9 @@ def find_anchor(flow: Flow, node: ir.Node) -> Anchor | None:
     return Anchor(node, tuple(scorers), tuple(mixers)) if mixers and scorers else None
 
 
-def operand_taps(lab: Lab, anchor: Anchor) -> tuple[Tap, Tap, Tap, Tap]:
+def operand_views(
+    analysis: ShapeAnalysis, anchor: Anchor
+) -> tuple[OperandView, OperandView, OperandView, OperandView]:
     """Q, K, V and the output, where the products read and write them."""
     if len(anchor.scorers) > 1:
         raise Unproven("its scores are a sum of several products")
@@ -76,18 +78,18 @@ def operand_taps(lab: Lab, anchor: Anchor) -> tuple[Tap, Tap, Tap, Tap]:
         raise Unproven("something else also reads its probabilities")
     (scorer,), (mixer,) = anchor.scorers, anchor.mixers
     values = (*operands(scorer)[:2], anchor.value, mixer.outputs[0])
-    lab.require_regular(values)
-    indices = [np.arange(math.prod(s)).reshape(s) for s in map(lab.main.shape, values)]
+    analysis.require_regular(values)
+    indices = [np.arange(math.prod(s)).reshape(s) for s in map(analysis.main.shape, values)]
     if anchor.is_standard:
         arranged = _standard_layout(anchor.node, indices)
     elif not PRODUCTS.issuperset((scorer.op_type, mixer.op_type)):
         raise Unproven("its products are not MatMul or Einsum")
     else:
-        arranged = _product_layout(lab, scorer, mixer, indices)
-    sizes = lab.main.sizes
+        arranged = _product_layout(analysis, scorer, mixer, indices)
+    sizes = analysis.main.sizes
     if any(len(index) != sizes.batch for index in arranged) or arranged[0].shape[2] != sizes.new:
         raise Unproven("its queries are not the step's tokens")
-    q, k, v, out = (Tap(value, a, i.size) for value, a, i in zip(values, arranged, indices))
+    q, k, v, out = (OperandView(value, a, i.size) for value, a, i in zip(values, arranged, indices))
     return q, k, v, out
 
 
@@ -100,7 +102,7 @@ def _standard_layout(node: ir.Node, indices: list[np.ndarray]) -> list[np.ndarra
 
 
 def _product_layout(
-    lab: Lab, scorer: ir.Node, mixer: ir.Node, indices: list[np.ndarray]
+    analysis: ShapeAnalysis, scorer: ir.Node, mixer: ir.Node, indices: list[np.ndarray]
 ) -> list[np.ndarray]:
     q, k, v, out = indices
     if min(index.ndim for index in indices) < 3:
@@ -116,15 +118,15 @@ def _product_layout(
         (*lead, s, t), of_v, of_out = _subscripts(mixer)
         v, out = _arrange(v, of_v, [*lead, t]), _arrange(out, of_out, [*lead, s])
     # The heads of a group may be stacked as rows, which spares repeating K and V.
-    if (new := lab.main.sizes.new) < q.shape[-2] and not q.shape[-2] % new:
+    if (new := analysis.main.sizes.new) < q.shape[-2] and not q.shape[-2] % new:
         q, out = (x.reshape(*x.shape[:-2], -1, new, x.shape[-1]) for x in (q, out))
         k, v = k[..., None, :, :], v[..., None, :, :]
 
     def by_head(index: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
-        if math.prod(lead) % lab.main.sizes.batch:
+        if math.prod(lead) % analysis.main.sizes.batch:
             raise Unproven("its products do not run over the batch")
         spread = np.broadcast_to(index, (*lead, *index.shape[-2:]))
-        return spread.reshape(lab.main.sizes.batch, -1, *index.shape[-2:])
+        return spread.reshape(analysis.main.sizes.batch, -1, *index.shape[-2:])
 
     scores = np.broadcast_shapes(q.shape[:-2], k.shape[:-2])
     return [by_head(q, scores), by_head(k, scores), *(by_head(x, out.shape[:-2]) for x in (v, out))]

@@ -40,7 +40,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Tap:
+class OperandView:
     """A place at which the fused node can take an operand, and what it must then do itself."""
 
     value: ir.Value
@@ -111,10 +111,10 @@ class Cache:
 class Block:
     """With `caches`, `key` and `value` hold the new tokens. Without, they hold all of them."""
 
-    query: Tap
-    key: Tap
-    value: Tap
-    output: Tap
+    query: OperandView
+    key: OperandView
+    value: OperandView
+    output: OperandView
     scale: float
     softcap: float
     sinks: np.ndarray | None

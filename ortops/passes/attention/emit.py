@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.shapes import Lab
-from ortops.passes.attention.block import Block, Table, Tap, Term
+from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.attention.block import Block, OperandView, Table, Term
 from ortops.passes.attention.step import INT32, Step, build_dims
 from ortops.passes.graph.flow import STOCK, Unproven
 
@@ -34,8 +34,8 @@ class Rewrite:
 
 
 class Emitter:
-    def __init__(self, lab: Lab, step: Step, domain: str) -> None:
-        self.lab, self.step, self.op, self.domain = lab, step, step.op, domain
+    def __init__(self, analysis: ShapeAnalysis, step: Step, domain: str) -> None:
+        self.analysis, self.step, self.op, self.domain = analysis, step, step.op, domain
         self._first: dict[int, ir.Value] = {}
 
     def emit(self, block: Block) -> Rewrite:
@@ -89,11 +89,11 @@ class Emitter:
             # ConstantOfShape has bf16 only from opset 20.
             wide = block.dtype == ir.DataType.BFLOAT16
             zero = ir.tensor(np.zeros(1, np.float32 if wide else block.dtype.numpy()))
-            for name, tap in (("key", k), ("value", v)):
-                shape = self.op.vector(self.step.batch, 0, tap.heads * tap.head_size)
+            for name, view in (("key", k), ("value", v)):
+                shape = self.op.vector(self.step.batch, 0, view.heads * view.head_size)
                 empty = self.op("ConstantOfShape", shape, value=zero)
                 inputs[name] = self.op.cast(empty, block.dtype) if wide else empty
-                inputs[f"past_{name}"] = self._arrange(tap, "bhsd", -1)
+                inputs[f"past_{name}"] = self._arrange(view, "bhsd", -1)
         elif not block.packed:
             inputs.update(key=self._by_token(k), value=self._by_token(v))
         if block.caches:
@@ -102,23 +102,23 @@ class Emitter:
 
     def _flatten(self, value: ir.Value, width: int) -> ir.Value:
         """A value whose elements are in (b, s, ...) order, as (b, s, width)."""
-        probes = self.lab.probes
+        probes = self.analysis.probes
         if all(p.shape(value) == (p.sizes.batch, p.sizes.new, width) for p in probes):
             return value
         return self.op("Reshape", value, self.op.vector(self.step.batch, self.step.new, width))
 
-    def _by_token(self, tap: Tap) -> ir.Value:
-        width = tap.heads * tap.head_size
-        if tap.has_order("bshd"):
-            return self._flatten(tap.value, width)
-        return self.op("Reshape", self._arrange(tap, "bshd", self.step.new), [0, 0, width])
+    def _by_token(self, view: OperandView) -> ir.Value:
+        width = view.heads * view.head_size
+        if view.has_order("bshd"):
+            return self._flatten(view.value, width)
+        return self.op("Reshape", self._arrange(view, "bshd", self.step.new), [0, 0, width])
 
-    def _arrange(self, tap: Tap, wanted: str, tokens: ir.Value | int) -> ir.Value:
-        order = wanted if tap.has_order(wanted) else tap.order
+    def _arrange(self, view: OperandView, wanted: str, tokens: ir.Value | int) -> ir.Value:
+        order = wanted if view.has_order(wanted) else view.order
         assert order is not None
-        value, main = tap.value, dict(zip("bhsd", tap.index_bhsd.shape))
-        if self.lab.main.shape(value) != tuple(main[axis] for axis in order):
-            sizes = (self.step.batch, tap.heads, tokens, tap.head_size)
+        value, main = view.value, dict(zip("bhsd", view.index_bhsd.shape))
+        if self.analysis.main.shape(value) != tuple(main[axis] for axis in order):
+            sizes = (self.step.batch, view.heads, tokens, view.head_size)
             lengths: dict[str, ir.Value | int] = dict(zip("bhsd", sizes))
             value = self.op("Reshape", value, self.op.vector(*(lengths[a] for a in order)))
         if order == wanted:
@@ -127,23 +127,23 @@ class Emitter:
 
     def _restore(self, output: ir.Value, block: Block) -> ir.Value:
         """The node's output in the form of the value that it replaces."""
-        op, tap, lab = self.op, block.output, self.lab
-        dims, width = lab.dims(tap.value), tap.heads * tap.head_size
-        assert dims is not None and tap.order is not None
-        if not tap.has_order("bshd"):
-            output = op("Reshape", output, [0, 0, tap.heads, tap.head_size])
-            output = op("Transpose", output, perm=["bshd".index(axis) for axis in tap.order])
-        if not tap.has_order("bshd") or any(
-            p.shape(tap.value) != (p.sizes.batch, p.sizes.new, width) for p in lab.probes
+        op, view, analysis = self.op, block.output, self.analysis
+        dims, width = analysis.dims(view.value), view.heads * view.head_size
+        assert dims is not None and view.order is not None
+        if not view.has_order("bshd"):
+            output = op("Reshape", output, [0, 0, view.heads, view.head_size])
+            output = op("Transpose", output, perm=["bshd".index(axis) for axis in view.order])
+        if not view.has_order("bshd") or any(
+            p.shape(view.value) != (p.sizes.batch, p.sizes.new, width) for p in analysis.probes
         ):
             lengths = build_dims(op, dims, functools.partial(self.step.size, in_place=False))
             output = op("Reshape", output, op.vector(*lengths))
-        dtype = lab.dtype(tap.value)
+        dtype = analysis.dtype(view.value)
         return output if dtype == block.dtype else op.cast(output, dtype)
 
     def _shared(self, value: ir.Value) -> ir.Value:
         """The first layer's copy of something that each layer computes for itself."""
-        return self._first.setdefault(self.lab.identity(value), value)
+        return self._first.setdefault(self.analysis.identity(value), value)
 
     def _add_rotary(
         self, block: Block, inputs: dict[str, ir.Value], attributes: dict[str, Any]
@@ -166,12 +166,12 @@ class Emitter:
         if len(columns) < table.width:
             value = op("Slice", value, [columns.start], [columns.stop], [1], [columns.step])
         value = op("Neg", value) if table.negated else value
-        return value if self.lab.dtype(table.value) == dtype else op.cast(value, dtype)
+        return value if self.analysis.dtype(table.value) == dtype else op.cast(value, dtype)
 
     def _add_norms(
         self, block: Block, inputs: dict[str, ir.Value], attributes: dict[str, Any]
     ) -> None:
-        norms = {side: tap.norm for side, tap in zip("qk", (block.query, block.key)) if tap.norm}
+        norms = {side: view.norm for side, view in zip("qk", (block.query, block.key)) if view.norm}
         if not norms:
             return
         gains = np.concatenate([norm.gain for norm in norms.values()])
@@ -212,11 +212,11 @@ class Emitter:
 
     def _bias(self, term: Term, block: Block) -> ir.Value:
         """One term in fp32, as (b or 1, h or 1, s or 1, the mask's width)."""
-        op, lab, step, value = self.op, self.lab, self.step, self._shared(term.value)
-        lab.require_regular([value])
-        *lead, rows, columns = (1,) * len(term.lead) + (1, 1) + lab.main.shape(value)
+        op, analysis, step, value = self.op, self.analysis, self.step, self._shared(term.value)
+        analysis.require_regular([value])
+        *lead, rows, columns = (1,) * len(term.lead) + (1, 1) + analysis.main.shape(value)
         lead = lead[len(lead) - len(term.lead) :]
-        batch, heads = lab.main.sizes.batch, block.query.heads
+        batch, heads = analysis.main.sizes.batch, block.query.heads
         spread = np.broadcast_to(np.arange(math.prod(lead)).reshape(lead), term.lead)
         forms = ((1, 1), (1, heads), (batch, 1), (batch, heads))
         matches = (
@@ -226,7 +226,7 @@ class Emitter:
         )
         if (own_heads := next(matches, None)) is None:
             raise Unproven("its bias is shared by some heads and not by others")
-        if columns not in (1, lab.main.sizes.total):
+        if columns not in (1, analysis.main.sizes.total):
             raise Unproven("its mask is shorter than its keys")
         shape = op.vector(
             -1, own_heads, step.new if rows > 1 else 1, op.length(value, -1) if columns > 1 else 1
@@ -240,7 +240,7 @@ class Emitter:
         bias = op("Reshape", bias, shape)
         if columns == 1:
             return op("Expand", bias, op.vector(1, 1, 1, step.width))
-        if lab.interface.mask is None or not lab.interface.pasts:
+        if analysis.interface.mask is None or not analysis.interface.pasts:
             return bias
         unused = op("Sub", step.width, op.length(value, -1))
         return op("Pad", bias, op.vector(*[0] * 7, unused))

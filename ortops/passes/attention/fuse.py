@@ -10,8 +10,8 @@ import onnx_ir as ir
 from ortops._errors import one_line
 from ortops._report import BlockReport
 from ortops.passes.analysis.interface import readings
-from ortops.passes.analysis.shapes import Lab
-from ortops.passes.attention import stock as _stock
+from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.attention import stock
 from ortops.passes.attention.anchors import Anchor, find_anchor
 from ortops.passes.attention.crops import remove_table_crops
 from ortops.passes.attention.emit import Emitter, Rewrite
@@ -69,15 +69,17 @@ def fuse_attention(
         if not anchors:
             continue
         try:
-            lab = _open_lab(flow, anchors, parents)
+            analysis = _analyse(flow, anchors, parents)
         except Unproven as reason:
             outcome.blocks += [_left(anchor, reason) for anchor in anchors]
             continue
-        step = Step(Builder(model), lab.interface)
-        exposed = set() if paged else with_padding_read(lab, anchors)
-        rewrites = _rewrite_all(lab, step, anchors, exposed, domain, outcome, progress)
+        step = Step(Builder(model), analysis.interface)
+        exposed = set() if paged else with_padding_read(analysis, anchors)
+        rewrites = _rewrite_all(analysis, step, anchors, exposed, domain, outcome, progress)
         if rewrites:
-            _apply(lab, step, rewrites, outcome, not paged, whole=len(rewrites) == len(anchors))
+            _apply(
+                analysis, step, rewrites, outcome, not paged, whole=len(rewrites) == len(anchors)
+            )
         # Even with nothing to keep: the nodes that were tried have to let go of their inputs.
         step.op.commit(graph)
         remove_dead_code(model.graph)
@@ -86,7 +88,7 @@ def fuse_attention(
     return outcome
 
 
-def _open_lab(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node]) -> Lab:
+def _analyse(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node]) -> ShapeAnalysis:
     if loops := [node.op_type for node in parents if node.op_type != "If"]:
         raise Unproven(f"it is inside a {loops[0]}")
     if (opset := flow.model.opset_imports[""]) < _OLDEST_OPSET:
@@ -94,20 +96,20 @@ def _open_lab(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node])
     first = anchors[0]
     interfaces = readings(flow, operands(first.scorers[0])[0], first.value, first.modified)
     landmarks = [anchor.mixers[0].outputs[0] for anchor in anchors]
-    lab = Lab(flow, interfaces, landmarks)
-    if (count := _patch_count(lab, first)) is None:
-        return lab
-    static = lab.interface.static | {"new": count}
-    return Lab(flow, [replace(lab.interface, static=static)], landmarks)
+    analysis = ShapeAnalysis(flow, interfaces, landmarks)
+    if (count := _patch_count(analysis, first)) is None:
+        return analysis
+    static = analysis.interface.static | {"new": count}
+    return ShapeAnalysis(flow, [replace(analysis.interface, static=static)], landmarks)
 
 
-def _patch_count(lab: Lab, anchor: Anchor) -> int | None:
+def _patch_count(analysis: ShapeAnalysis, anchor: Anchor) -> int | None:
     """How many tokens an encoder cuts from an input of a fixed size, such as an image."""
-    interface = lab.interface
+    interface = analysis.interface
     if "new" not in interface.static or interface.pasts or interface.mask:
         return None
     keys, axis = (anchor.value, -2) if anchor.is_standard else (anchor.scorers[0].outputs[0], -1)
-    dims = lab.dims(keys)
+    dims = analysis.dims(keys)
     if not dims or dims[axis].factors or not 0 < (count := dims[axis].offset) <= _MAX_PATCHES:
         return None
     return count
@@ -123,7 +125,7 @@ def _left(anchor: Anchor, error: Exception) -> BlockReport:
 
 
 def _rewrite_all(
-    lab: Lab,
+    analysis: ShapeAnalysis,
     step: Step,
     anchors: Sequence[Anchor],
     exposed: set[Anchor],
@@ -131,15 +133,19 @@ def _rewrite_all(
     outcome: Outcome,
     progress: Callable[[int, int], None],
 ) -> list[Rewrite]:
-    masks, emitter, checker = MaskNamer(lab), Emitter(lab, step, domain), Checker(lab)
+    masks, emitter, checker = (
+        MaskNamer(analysis),
+        Emitter(analysis, step, domain),
+        Checker(analysis),
+    )
     rewrites: list[Rewrite] = []
     taken: set[ir.Value] = set()
 
     def rewrite(anchor: Anchor, padding_is_read: bool) -> Rewrite:
         failure = Unproven()
-        for block in describe(lab, masks, anchor, taken, extended=domain != STOCK):
+        for block in describe(analysis, masks, anchor, taken, extended=domain != STOCK):
             if domain == STOCK:
-                _stock.require_expressible(block)
+                stock.require_expressible(block)
             try:
                 checker.require_equal(candidate := emitter.emit(block), padding_is_read)
                 return candidate
@@ -156,47 +162,54 @@ def _rewrite_all(
             continue
         block = rewrites[-1].block
         taken.update(cache.past for cache in block.caches or ())
-        notes = _stock.refusals(block) if domain == STOCK else ()
+        notes = stock.refusals(block) if domain == STOCK else ()
         outcome.blocks.append(BlockReport(_name(anchor), True, block.features(), notes=notes))
     progress(len(anchors), len(anchors))
     return rewrites
 
 
 def _apply(
-    lab: Lab, step: Step, rewrites: Sequence[Rewrite], outcome: Outcome, in_place: bool, whole: bool
+    analysis: ShapeAnalysis,
+    step: Step,
+    rewrites: Sequence[Rewrite],
+    outcome: Outcome,
+    in_place: bool,
+    whole: bool,
 ) -> None:
-    outcome.notes += [note for note in quantizer_notes(lab) if note not in outcome.notes]
-    lookups = find_lookups(lab, rewrites) if whole else []
+    outcome.notes += [note for note in quantizer_notes(analysis) if note not in outcome.notes]
+    lookups = find_lookups(analysis, rewrites) if whole else []
     by_key = [term.value for rewrite in rewrites for term in rewrite.block.bias]
-    by_key += [lookup.table for lookup in lookups if not lab.flow.is_constant(lookup.table)]
-    distinct = {lab.identity(value): value for value in by_key}
-    wide = bool(distinct) and follow_mask(lab, distinct.values())
-    lab.finish()
-    fix_types(lab, step)
+    by_key += [lookup.table for lookup in lookups if not analysis.flow.is_constant(lookup.table)]
+    distinct = {analysis.identity(value): value for value in by_key}
+    wide = bool(distinct) and follow_mask(analysis, distinct.values())
+    analysis.finish()
+    fix_types(analysis, step)
     for rewrite in rewrites:
         for old, new in ((rewrite.block.output.value, rewrite.output), *rewrite.presents.items()):
             redirect(old, new)
         for old, new in rewrite.presents.items():
-            if not new.is_graph_output() and (output := _passed_on(lab, old)):
+            if not new.is_graph_output() and (output := _passed_on(analysis, old)):
                 redirect(output, new)
 
     if whole:
-        remove_table_crops(lab)
-    reason = growing_reason(lab, rewrites) if whole else "some of its attention is not fused"
-    outcome.settle_cache(reason, bool(lab.interface.pasts))
+        remove_table_crops(analysis)
+    reason = growing_reason(analysis, rewrites) if whole else "some of its attention is not fused"
+    outcome.settle_cache(reason, bool(analysis.interface.pasts))
     in_place &= outcome.in_place
-    if not renew_sizes(lab, step, rewrites, lookups, in_place, wide) and in_place:
+    if not renew_sizes(analysis, step, rewrites, lookups, in_place, wide) and in_place:
         outcome.notes.append(
             "A CUDA graph cannot capture the model: "
             "a shape outside the fused nodes depends on the cached length."
         )
 
 
-def _passed_on(lab: Lab, present: ir.Value) -> ir.Value | None:
+def _passed_on(analysis: ShapeAnalysis, present: ir.Value) -> ir.Value | None:
     """The graph output that is `present` itself, behind nodes that do nothing."""
-    for reader in lab.flow.readers[present]:
+    for reader in analysis.flow.readers[present]:
         copy = reader.outputs[0]
-        idle = reader.op_type in ("Cast", "Identity") and lab.dtype(copy) == lab.dtype(present)
-        if idle and (output := copy if copy.is_graph_output() else _passed_on(lab, copy)):
+        idle = reader.op_type in ("Cast", "Identity") and analysis.dtype(copy) == analysis.dtype(
+            present
+        )
+        if idle and (output := copy if copy.is_graph_output() else _passed_on(analysis, copy)):
             return output
     return None

@@ -11,14 +11,14 @@ import numpy as np
 
 from ortops.passes.analysis.interface import Sizes
 from ortops.passes.analysis.probe import Probe, literal
-from ortops.passes.analysis.shapes import Lab
+from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.analysis.slicing import rows_of
 from ortops.passes.attention.block import Term, Visibility
 from ortops.passes.attention.scores import HIDDEN
 from ortops.passes.graph.flow import Unproven, contents_read, operands, upstream
 
 _LONGEST = 1 << 22  # larger constants stand for "to the end"
-_MAX_CELLS = 1 << 25
+_MAX_ELEMENTS = 1 << 25
 _RANDOM_ROWS = 4
 
 
@@ -47,8 +47,8 @@ def feed_padding(probe: Probe, real: np.ndarray) -> None:
 class MaskNamer:
     """Sorts a block's terms into a `Visibility` and what must remain a bias."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    def __init__(self, analysis: ShapeAnalysis) -> None:
+        self.analysis = analysis
         self._binary: dict[Hashable, bool] = {}
         self._names: dict[Hashable, Visibility | None] = {}
 
@@ -63,22 +63,22 @@ class MaskNamer:
         return visibility, tuple(part for part in parts if part not in masks)
 
     def _key(self, term: Term) -> Hashable:
-        return replace(term, value=self.lab.flow.inputs[0]), self.lab.identity(term.value)
+        return replace(term, value=self.analysis.flow.inputs[0]), self.analysis.identity(term.value)
 
     def _split(self, term: Term) -> list[Term]:
         """Take apart a sum of a mask and a bias."""
-        lab, node = self.lab, term.value.producer()
+        analysis, node = self.analysis, term.value.producer()
         if node is None or term.hides_when is not None or self._only_hides(term):
             return [term]
         inputs, parts = operands(node), []
-        unchanged = lab.dims(inputs[0]) == lab.dims(term.value) if inputs else False
+        unchanged = analysis.dims(inputs[0]) == analysis.dims(term.value) if inputs else False
         if node.op_type == "Add":
             parts = [replace(term, value=value) for value in inputs]
         elif node.op_type in ("Cast", "Expand", "Identity", "Slice", "Reshape") and unchanged:
-            parts = [replace(term, value=inputs[0])] * lab.dtype(inputs[0]).is_floating_point()
+            parts = [replace(term, value=inputs[0])] * analysis.dtype(inputs[0]).is_floating_point()
         elif node.op_type == "Where":
             for fill, kept in ((1, 2), (2, 1)):
-                if (lab.scalar(inputs[fill]) or 0) * term.gain <= HIDDEN:
+                if (analysis.scalar(inputs[fill]) or 0) * term.gain <= HIDDEN:
                     condition = Term(inputs[0], term.lead, hides_when=fill == 1)
                     parts = [condition, replace(term, value=inputs[kept])]
         pieces = [piece for part in parts for piece in self._split(part)]
@@ -86,11 +86,11 @@ class MaskNamer:
 
     def _only_hides(self, term: Term) -> bool:
         """Whether the term is a function of lengths and padding, and only ever 0 or hiding."""
-        lab, mask = self.lab, self.lab.interface.mask
-        if lab.flow.sources(term.value) & ~(lab.flow.sources(mask) if mask else 0):
+        analysis, mask = self.analysis, self.analysis.interface.mask
+        if analysis.flow.sources(term.value) & ~(analysis.flow.sources(mask) if mask else 0):
             return False
         if (key := self._key(term)) not in self._binary:
-            probe = lab.probe(lab.main.sizes)
+            probe = analysis.probe(analysis.main.sizes)
             feed_padding(probe, paddings(probe)[-1])
             self._binary[key] = _shown(probe, term, np.arange(probe.sizes.new)) is not None
         return self._binary[key]
@@ -100,12 +100,12 @@ class MaskNamer:
         observed: list[_Observation] = []
 
         def observe(sizes: Sizes) -> bool:
-            probe = self.lab.probe(sizes)
+            probe = self.analysis.probe(sizes)
             sizes = probe.sizes
             if any(seen.sizes == sizes for seen in observed) or not _can_run(probe, terms):
                 return True
             rows = _telling_rows(probe, constants)
-            if sizes.batch * len(rows) * sizes.total > _MAX_CELLS:
+            if sizes.batch * len(rows) * sizes.total > _MAX_ELEMENTS:
                 return False
             for real in paddings(probe)[: 3 if probe.interface.mask else 1]:
                 feed_padding(probe, real)
@@ -117,7 +117,7 @@ class MaskNamer:
                 observed.append(_Observation(sizes, rows, real, visible))
             return True
 
-        if not all(_can_run(probe, terms) for probe in self.lab.near):
+        if not all(_can_run(probe, terms) for probe in self.analysis.near):
             return None
         if not all(map(observe, self._telling_sizes(constants))):
             return None
@@ -135,19 +135,19 @@ class MaskNamer:
 
     def _constants(self, terms: Sequence[Term]) -> list[int]:
         """The numbers in the mask's subgraph that could be lengths."""
-        lab, found = self.lab, set[float]()
+        analysis, found = self.analysis, set[float]()
         for value in upstream((term.value for term in terms), contents_read):
-            sketch = lab.main.sketch(value)
-            if sketch.data is not None and lab.is_fixed(value):
-                numbers = sketch.array().ravel().astype(np.float64)
-                found.update(np.abs(numbers[(numbers > HIDDEN) | sketch.dtype.is_integer()]))
+            abstract = analysis.main.abstract(value)
+            if abstract.data is not None and analysis.is_fixed(value):
+                numbers = abstract.array().ravel().astype(np.float64)
+                found.update(np.abs(numbers[(numbers > HIDDEN) | abstract.dtype.is_integer()]))
             elif literal(value) is not None:
-                found.update(sketch.shape or ())
+                found.update(abstract.shape or ())
         return sorted({int(number) for number in found if 2 < number < _LONGEST})
 
     def _telling_sizes(self, constants: Sequence[int]) -> Iterator[Sizes]:
-        yield from (probe.sizes for probe in self.lab.near)
-        static = self.lab.interface.static
+        yield from (probe.sizes for probe in self.analysis.near)
+        static = self.analysis.interface.static
         ends = [end for constant in constants for end in (constant, constant + 3)]
         for total in (*ends, 2 * sum(constants) + 21, 21):
             new = static.get("new", total if "past" in static else min(5, total))
@@ -158,7 +158,7 @@ class MaskNamer:
 def _telling_rows(probe: Probe, constants: Sequence[int]) -> np.ndarray:
     """All queries, or in a long prompt those at each constant's distance from either end."""
     batch, new, past, _ = probe.sizes
-    if batch * new * (past + new) <= _MAX_CELLS:
+    if batch * new * (past + new) <= _MAX_ELEMENTS:
         return np.arange(new)
     marks = [mark for c in (0, *constants) for mark in (c, c - past, new - c)]
     near = np.add.outer(marks, (-1, 0, 1)).ravel()
@@ -169,7 +169,7 @@ def _telling_rows(probe: Probe, constants: Sequence[int]) -> np.ndarray:
 def _can_run(probe: Probe, terms: Sequence[Term]) -> bool:
     """False for a step longer than a table of the model allows."""
     for term in terms:
-        if (shape := probe.sketch(term.value).shape) is None:
+        if (shape := probe.abstract(term.value).shape) is None:
             return False
         *_, rows, columns = (1, 1, *shape)
         if rows not in (1, probe.sizes.new) or columns not in (1, probe.sizes.total):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.shapes import Lab
-from ortops.passes.attention.block import Norm, Tap
+from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.attention.block import Norm, OperandView
 from ortops.passes.graph.flow import RESHAPES
 
 _OPERATORS = RESHAPES | {
@@ -18,27 +18,33 @@ _OPERATORS = RESHAPES | {
 }
 
 
-def _function(lab: Lab, tap: Tap, source: ir.Value) -> Callable[[np.ndarray | float], np.ndarray]:
+def _function(
+    analysis: ShapeAnalysis, view: OperandView, source: ir.Value
+) -> Callable[[np.ndarray | float], np.ndarray]:
     def apply(x_bhsd: np.ndarray | float) -> np.ndarray:
-        seed = tap.scatter(np.asarray(x_bhsd), lab.main.shape(source))
-        return tap.gather(lab.main.evaluate([tap.value], {source: seed})[0])
+        seed = view.scatter(np.asarray(x_bhsd), analysis.main.shape(source))
+        return view.gather(analysis.main.evaluate([view.value], {source: seed})[0])
 
     return apply
 
 
-def find_gain(lab: Lab, tap: Tap, source: ir.Value, nodes: Sequence[ir.Node]) -> np.ndarray | None:
+def find_gain(
+    analysis: ShapeAnalysis, view: OperandView, source: ir.Value, nodes: Sequence[ir.Node]
+) -> np.ndarray | None:
     """The factor for each channel, if `nodes` multiply all heads and tokens by the same ones."""
     if [node.op_type for node in nodes] != ["Mul"]:
         return None
-    apply, x = _function(lab, tap, source), tap.gather(lab.main.noise(source))
+    apply, x = _function(analysis, view, source), view.gather(analysis.main.noise(source))
     gain = apply(1.0)[0, 0, 0]
     return gain if np.array_equal(apply(x), x * gain) else None
 
 
-def find_norm(lab: Lab, tap: Tap, source: ir.Value, nodes: Sequence[ir.Node]) -> Norm | None:
+def find_norm(
+    analysis: ShapeAnalysis, view: OperandView, source: ir.Value, nodes: Sequence[ir.Node]
+) -> Norm | None:
     if not _OPERATORS.issuperset(node.op_type for node in nodes):
         return None
-    apply, x = _function(lab, tap, source), tap.gather(lab.main.noise(source))
+    apply, x = _function(analysis, view, source), view.gather(analysis.main.noise(source))
     # Constant inputs far above and far below epsilon give the gain, and then epsilon.
     tiny, gain = 2.0**-40, apply(2.0**20)[0, 0, 0]
     channel = np.abs(gain).argmax()

@@ -8,23 +8,27 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.shapes import Lab
-from ortops.passes.attention.block import Rotary, Table, Tap
+from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.attention.block import OperandView, Rotary, Table
 from ortops.passes.graph.flow import MOVES, contents_read, upstream
 
 _OPERATORS = MOVES | {"Add", "Mul", "Neg", "RotaryEmbedding", "Sub"}
 
 
-def find_rotary(lab: Lab, tap: Tap, source: ir.Value, nodes: Sequence[ir.Node]) -> Rotary | None:
-    """The rotation that `nodes` apply to `source`, giving `tap`, if that is all they do."""
+def find_rotary(
+    analysis: ShapeAnalysis, view: OperandView, source: ir.Value, nodes: Sequence[ir.Node]
+) -> Rotary | None:
+    """The rotation that `nodes` apply to `source`, giving `view`, if that is all they do."""
     if not _OPERATORS.issuperset(node.op_type for node in nodes):
         return None
-    shape = lab.main.shape(source)
+    shape = analysis.main.shape(source)
 
     def turn(x_bhsd: np.ndarray) -> np.ndarray:
-        return tap.gather(lab.main.evaluate([tap.value], {source: tap.scatter(x_bhsd, shape)})[0])
+        return view.gather(
+            analysis.main.evaluate([view.value], {source: view.scatter(x_bhsd, shape)})[0]
+        )
 
-    x = tap.gather(lab.main.noise(source))
+    x = view.gather(analysis.main.noise(source))
 
     def image_of(channels: np.ndarray) -> np.ndarray:
         basis = np.zeros_like(x)
@@ -39,11 +43,11 @@ def find_rotary(lab: Lab, tap: Tap, source: ir.Value, nodes: Sequence[ir.Node]) 
         return None
     pairs, interleaved = int(partners[0]), False
     if pairs == 1:
-        pairs = int(reached(np.arange(0, tap.head_size, 2)).max(initial=0)) // 2 + 1
+        pairs = int(reached(np.arange(0, view.head_size, 2)).max(initial=0)) // 2 + 1
         interleaved = pairs > 1
     first = np.arange(pairs) * (1 + interleaved)
     second = first + (1 if interleaved else pairs)
-    if second[-1] >= tap.head_size:
+    if second[-1] >= view.head_size:
         return None
     image = image_of(first)
     cos, sin, expected = image[..., first], image[..., second], x.copy()
@@ -54,26 +58,31 @@ def find_rotary(lab: Lab, tap: Tap, source: ir.Value, nodes: Sequence[ir.Node]) 
     # What the node would copy must be copied exactly: a slow turn grows with the position.
     if not np.array_equal(y[..., 2 * pairs :], x[..., 2 * pairs :]):
         return None
-    sides = [v for node in nodes for v in contents_read(node) if not lab.is_activation(v)]
-    tables = itertools.product(_tables(lab, sides, cos[:, 0]), _tables(lab, sides, sin[:, 0]))
+    sides = [v for node in nodes for v in contents_read(node) if not analysis.is_activation(v)]
+    tables = itertools.product(
+        _tables(analysis, sides, cos[:, 0]), _tables(analysis, sides, sin[:, 0])
+    )
     for cos_table, sin_table in tables:
         if (cos_table.rows, cos_table.batched) == (sin_table.rows, sin_table.batched):
             return Rotary(cos_table, sin_table, interleaved)
     return None
 
 
-def same_rotary(lab: Lab, a: Rotary, b: Rotary) -> bool:
+def same_rotary(analysis: ShapeAnalysis, a: Rotary, b: Rotary) -> bool:
     return a.interleaved == b.interleaved and all(
-        table_key(lab, x) == table_key(lab, y) for x, y in ((a.cos, b.cos), (a.sin, b.sin))
+        table_key(analysis, x) == table_key(analysis, y)
+        for x, y in ((a.cos, b.cos), (a.sin, b.sin))
     )
 
 
-def table_key(lab: Lab, table: Table) -> tuple[object, ...]:
-    rows = table.rows and lab.identity(table.rows)
-    return lab.identity(table.value), table.width, table.columns, table.negated, rows
+def table_key(analysis: ShapeAnalysis, table: Table) -> tuple[object, ...]:
+    rows = table.rows and analysis.identity(table.rows)
+    return analysis.identity(table.value), table.width, table.columns, table.negated, rows
 
 
-def _tables(lab: Lab, sides: Sequence[ir.Value], wanted_bsr: np.ndarray) -> Iterator[Table]:
+def _tables(
+    analysis: ShapeAnalysis, sides: Sequence[ir.Value], wanted_bsr: np.ndarray
+) -> Iterator[Table]:
     """Values that hold `wanted_bsr`, earliest first, so that layers come to share them."""
     batch, new, pairs = wanted_bsr.shape
 
@@ -84,8 +93,8 @@ def _tables(lab: Lab, sides: Sequence[ir.Value], wanted_bsr: np.ndarray) -> Iter
         """Ways to read the value as one row for each token, the same way at every size."""
         for batched in (True, False):
             widths = set()
-            for probe in lab.probes:
-                shape = probe.sketch(value).shape
+            for probe in analysis.probes:
+                shape = probe.abstract(value).shape
                 count = probe.sizes.new * (probe.sizes.batch if batched else 1)
                 widths.add(0 if shape is None else np.prod(shape) / count)
             if len(widths) == 1 and (width := widths.pop()) >= 1 and width == int(width):
@@ -98,15 +107,15 @@ def _tables(lab: Lab, sides: Sequence[ir.Value], wanted_bsr: np.ndarray) -> Iter
                 if (rows[..., columns] == (-wanted_bsr if negated else wanted_bsr)).all():
                     yield columns, negated
 
-    floats = [value for value in dict.fromkeys(sides) if lab.dtype(value).is_floating_point()]
+    floats = [value for value in dict.fromkeys(sides) if analysis.dtype(value).is_floating_point()]
     for value in reversed(upstream(floats, copied_from)):
-        for batched, width in tokens(value) if lab.dtype(value).is_floating_point() else ():
-            for columns, negated in match(lab.main.steady(value), batched):
+        for batched, width in tokens(value) if analysis.dtype(value).is_floating_point() else ():
+            for columns, negated in match(analysis.main.steady(value), batched):
                 yield Table(value, width, columns, negated, batched)
     for value, ids in itertools.product(floats, dict.fromkeys(sides)):
-        if lab.dtype(ids) == ir.DataType.INT64 and len(lab.main.shape(value)) == 2:
+        if analysis.dtype(ids) == ir.DataType.INT64 and len(analysis.main.shape(value)) == 2:
             for batched in (batched for batched, width in tokens(ids) if width == 1):
-                table = lab.main.steady(value)
-                rows = table.take(lab.main.steady(ids).ravel(), axis=0, mode="clip")
+                table = analysis.main.steady(value)
+                rows = table.take(analysis.main.steady(ids).ravel(), axis=0, mode="clip")
                 for columns, negated in match(rows, batched):
                     yield Table(value, table.shape[1], columns, negated, batched, ids)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ortops.passes.analysis.evaluator import FLOATS
 from ortops.passes.analysis.probe import Probe
-from ortops.passes.analysis.shapes import Dim, Lab
+from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
 from ortops.passes.attention.emit import GROUPED_INPUTS, Rewrite
 from ortops.passes.attention.masks import feed_padding, paddings
 from ortops.passes.attention.step import Step, build_dims, build_size
@@ -38,10 +38,10 @@ _TOKEN_INPUTS = [
 ]
 
 
-def growing_reason(lab: Lab, rewrites: Sequence[Rewrite]) -> str | None:
+def growing_reason(analysis: ShapeAnalysis, rewrites: Sequence[Rewrite]) -> str | None:
     """Why past and present cannot share a buffer, once the rewrites are wired in."""
-    interface, graph = lab.interface, lab.flow.graph
-    if graph is not lab.flow.model.graph:
+    interface, graph = analysis.interface, analysis.flow.graph
+    if graph is not analysis.flow.model.graph:
         return "its attention is inside a branch"
     if interface.mask is None:
         return "it has no attention mask to tell the length by"
@@ -62,19 +62,22 @@ def growing_reason(lab: Lab, rewrites: Sequence[Rewrite]) -> str | None:
     return None
 
 
-def follow_mask(lab: Lab, values: Iterable[ir.Value]) -> bool:
+def follow_mask(analysis: ShapeAnalysis, values: Iterable[ir.Value]) -> bool:
     """Whether the values just grow with an attention mask that is wider than the tokens so far."""
-    mask, sizes = lab.interface.mask, lab.main.sizes
-    if mask is None or not lab.interface.pasts:
+    mask, sizes = analysis.interface.mask, analysis.main.sizes
+    if mask is None or not analysis.interface.pasts:
         return False
-    axes = {**lab.interface.axes, mask: ("batch", sizes.total + 3)}
-    exact, wide = lab.probe(sizes), Probe(lab.tracer, replace(lab.interface, axes=axes), sizes)
+    axes = {**analysis.interface.axes, mask: ("batch", sizes.total + 3)}
+    exact, wide = (
+        analysis.probe(sizes),
+        Probe(analysis.tracer, replace(analysis.interface, axes=axes), sizes),
+    )
     real = paddings(exact)[-1]
     feed_padding(exact, real)
     feed_padding(wide, np.pad(real, ((0, 0), (0, 3))))
     try:
         return all(
-            not lab.is_activation(value)
+            not analysis.is_activation(value)
             and wide.shape(value)[-1:] == (sizes.total + 3,)
             and np.array_equal(wide.steady(value)[..., :-3], exact.steady(value))
             for value in values
@@ -83,16 +86,16 @@ def follow_mask(lab: Lab, values: Iterable[ir.Value]) -> bool:
         return False
 
 
-def fix_types(lab: Lab, step: Step) -> None:
+def fix_types(analysis: ShapeAnalysis, step: Step) -> None:
     """Like a read of its shape, a `CastLike` would keep a replaced tensor alive."""
-    for node in lab.flow.graph:
+    for node in analysis.flow.graph:
         like = operands(node)[1] if node.op_type == "CastLike" else None
-        if like and lab.is_activation(like) and lab.dtype(like) in FLOATS:
-            node.replace_input_with(1, step.op.constant(0, lab.dtype(like)))
+        if like and analysis.is_activation(like) and analysis.dtype(like) in FLOATS:
+            node.replace_input_with(1, step.op.constant(0, analysis.dtype(like)))
 
 
 def renew_sizes(
-    lab: Lab,
+    analysis: ShapeAnalysis,
     step: Step,
     rewrites: Sequence[Rewrite],
     lookups: Sequence[Lookup],
@@ -103,12 +106,14 @@ def renew_sizes(
 
     `wide` says that the biases and the tables of `lookups` may follow the mask's full width.
     """
-    op, graph, mask = step.op, lab.flow.graph, lab.interface.mask
+    op, graph, mask = step.op, analysis.flow.graph, analysis.interface.mask
     gathers = emit_lookups(step, lookups, in_place)
     live = set(upstream(graph.outputs))
     caches = {value for rewrite in rewrites for value in rewrite.presents.values()}
-    crop_mask = in_place and not (wide and not _mask_is_read_elsewhere(lab, rewrites, gathers))
-    caches.update(lab.interface.pasts if in_place else (), [mask] if crop_mask and mask else ())
+    crop_mask = in_place and not (wide and not _mask_is_read_elsewhere(analysis, rewrites, gathers))
+    caches.update(
+        analysis.interface.pasts if in_place else (), [mask] if crop_mask and mask else ()
+    )
 
     stale: set[ir.Value] = set()
     widths: set[ir.Value] = set()  # sizes that go on following the mask's width
@@ -119,7 +124,7 @@ def renew_sizes(
                 stale.update(node.outputs)
             elif read is mask:
                 widths.update(node.outputs)
-        elif lab.main.sketch(node.outputs[0]).data is not None:
+        elif analysis.main.abstract(node.outputs[0]).data is not None:
             for marked in (stale, widths):
                 marked.update(node.outputs if marked.intersection(reads(node)) else ())
 
@@ -131,21 +136,21 @@ def renew_sizes(
         value = node.outputs[0]
         if value not in stale or value in widths or len(node.outputs) > 1:
             return reads(node)
-        if start := _start_of_positions(lab, node):
+        if start := _start_of_positions(analysis, node):
             renewed[value] = step.positions(start[0], in_place)
-        elif (dims := lab.elements(value)) and not any("other" in dim.factors for dim in dims):
-            sketch = lab.main.sketch(value)
+        elif (dims := analysis.elements(value)) and not any("other" in dim.factors for dim in dims):
+            abstract = analysis.main.abstract(value)
             elements = build_dims(op, dims, size)
-            renewed[value] = build_size(op, elements, sketch.shape or (), sketch.dtype)
+            renewed[value] = build_size(op, elements, abstract.shape or (), abstract.dtype)
             on_device.extend([value] * any(dim.counts_past for dim in dims))
         else:
             return reads(node)
         return []
 
     reached = (value for value in upstream(graph.outputs, follow) if value not in renewed)
-    kept = lab.flow.order.keys() & (value.producer() for value in reached)
+    kept = analysis.flow.order.keys() & (value.producer() for value in reached)
     needs_host = any(
-        node.op_type not in _DEVICE_ARITHMETIC or lab.elements(node.outputs[0]) is not None
+        node.op_type not in _DEVICE_ARITHMETIC or analysis.elements(node.outputs[0]) is not None
         for value in on_device
         for node in kept.intersection(value.consumers())
     )
@@ -160,16 +165,18 @@ def renew_sizes(
     return not needs_host
 
 
-def _start_of_positions(lab: Lab, node: ir.Node) -> tuple[Dim, ...] | None:
+def _start_of_positions(analysis: ShapeAnalysis, node: ir.Node) -> tuple[Dim, ...] | None:
     """The first element, if the node counts up the new tokens from one that follows the past."""
-    if node.op_type != "Range" or lab.dims(node.outputs[0]) != (_NEW,):
+    if node.op_type != "Range" or analysis.dims(node.outputs[0]) != (_NEW,):
         return None
-    start, _, delta = map(lab.elements, operands(node))
+    start, _, delta = map(analysis.elements, operands(node))
     counts = start and start[0].counts_past and delta == (Dim(0, (), 1),)
-    return start if counts and lab.dtype(node.outputs[0]) == ir.DataType.INT64 else None
+    return start if counts and analysis.dtype(node.outputs[0]) == ir.DataType.INT64 else None
 
 
-def _mask_is_read_elsewhere(lab: Lab, rewrites: Sequence[Rewrite], gathers: set[ir.Node]) -> bool:
+def _mask_is_read_elsewhere(
+    analysis: ShapeAnalysis, rewrites: Sequence[Rewrite], gathers: set[ir.Node]
+) -> bool:
     """Whether anything but a bias or a look-up depends on the attention mask or on its width."""
     fused = {rewrite.node for rewrite in rewrites}
 
@@ -178,9 +185,9 @@ def _mask_is_read_elsewhere(lab: Lab, rewrites: Sequence[Rewrite], gathers: set[
             return []
         if node in fused:
             return [v for i, v in enumerate(node.inputs) if v is not None and i in _TOKEN_INPUTS]
-        dims = lab.elements(node.outputs[0]) if node in lab.flow.order else None
+        dims = analysis.elements(node.outputs[0]) if node in analysis.flow.order else None
         if dims is not None and not any(dim.counts_past for dim in dims):
             return []
-        return contents_read(node) or [v for v in operands(node) if v is lab.interface.mask]
+        return contents_read(node) or [v for v in operands(node) if v is analysis.interface.mask]
 
-    return lab.interface.mask in upstream(lab.flow.graph.outputs, follow)
+    return analysis.interface.mask in upstream(analysis.flow.graph.outputs, follow)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.passes.analysis.probe import Probe
-from ortops.passes.analysis.shapes import Lab
+from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.attention.emit import GROUPED_INPUTS, Rewrite
 from ortops.passes.attention.masks import feed_padding, paddings
 from ortops.passes.attention.scores import HIDDEN
@@ -16,14 +16,14 @@ _TOLERANCE = 1e-4  # of the largest element; both sides compute in fp32
 
 
 class Checker:
-    """Checks at each of the lab's small sizes, with a different kind of padding at each."""
+    """Checks at each of the analysis's small sizes, with a different kind of padding at each."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    def __init__(self, analysis: ShapeAnalysis) -> None:
+        self.analysis = analysis
         self._real: dict[Probe, np.ndarray] = {}
-        for index, probe in enumerate(lab.near):
+        for index, probe in enumerate(analysis.near):
             full, left, holes = paddings(probe)
-            real = (holes, left, full, left)[index] if lab.interface.mask else full
+            real = (holes, left, full, left)[index] if analysis.interface.mask else full
             feed_padding(probe, real)
             self._real[probe] = real
 
@@ -59,8 +59,8 @@ class Checker:
         if not block.visibility.padding:  # then only rows that see nothing may differ
             bias = np.zeros((1, 1, 1, 1)) if rewrite.bias is None else actual[-1]
             promised = promised | (bias.max(axis=3).min(axis=1) > HIDDEN)
-        order, tap = block.output.order or "", block.output
-        lengths = {"b": len(promised), "h": tap.heads, "s": probe.sizes.new, "d": tap.head_size}
+        order, view = block.output.order or "", block.output
+        lengths = {"b": len(promised), "h": view.heads, "s": probe.sizes.new, "d": view.head_size}
         for side in (expected, actual):
             stored = side[0].reshape([lengths[axis] for axis in order])
             side[0] = stored.transpose([order.index(axis) for axis in "bshd"])[promised]
@@ -72,7 +72,7 @@ class Checker:
 
     def _require_closed(self, rewrite: Rewrite, seeds: set[ir.Value]) -> None:
         """The block may read no activation but those that the node is given."""
-        is_activation = self.lab.is_activation
+        is_activation = self.analysis.is_activation
         reached = upstream(
             [rewrite.block.output.value],
             lambda node: (

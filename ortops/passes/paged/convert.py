@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortops.passes.analysis.interface import readings
-from ortops.passes.analysis.shapes import Dim, Lab
+from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
 from ortops.passes.attention.masks import MaskNamer
 from ortops.passes.attention.step import INT32
 from ortops.passes.graph.builder import Builder
@@ -45,12 +45,14 @@ def convert_to_paged(model: ir.Model, cache: CacheFormat, last_token_logits: boo
         if cache.quantization or last_token_logits:
             raise Unproven("it is paged already, so its cache and logits cannot be chosen")
         return ["The model was paged already, and keeps its block size."]
-    lab, layers = _describe(model)
-    outputs = _token_outputs(lab, layers)
+    analysis, layers = _describe(model)
+    outputs = _token_outputs(analysis, layers)
     op = Builder(model)
-    packing = Packing(lab, op, [*(v for layer in layers for v in layer.dependencies), *outputs])
-    sample = sample_dense(lab, packing, layers, outputs)
-    lab.finish()
+    packing = Packing(
+        analysis, op, [*(v for layer in layers for v in layer.dependencies), *outputs]
+    )
+    sample = sample_dense(analysis, packing, layers, outputs)
+    analysis.finish()
 
     batch = {
         "cumulative_sequence_length": packing.cumulative,
@@ -62,10 +64,10 @@ def convert_to_paged(model: ir.Model, cache: CacheFormat, last_token_logits: boo
     replaced = packing.replacements()
     for index, layer in enumerate(layers):
         prefix = f"past_key_values.{index}"
-        replaced[layer.node.outputs[0]] = emit_layer(lab, op, layer, prefix, cache, batch)
-    _declare_packed_shapes(lab)
+        replaced[layer.node.outputs[0]] = emit_layer(analysis, op, layer, prefix, cache, batch)
+    _declare_packed_shapes(analysis)
     names = [value.name for value in outputs]
-    dense_inputs = list(lab.flow.inputs)
+    dense_inputs = list(analysis.flow.inputs)
     graph.outputs.clear()
     for old, new in replaced.items():
         redirect(old, new)
@@ -76,7 +78,7 @@ def convert_to_paged(model: ir.Model, cache: CacheFormat, last_token_logits: boo
 
     for index, (name, value) in enumerate(zip(names, outputs)):
         last_only = last_token_logits and index == 0
-        result = _pack_output(lab, op, packing, value, replaced.get(value, value), last_only)
+        result = _pack_output(analysis, op, packing, value, replaced.get(value, value), last_only)
         value.name = f"{name}/dense"
         result.name = name
         graph.outputs.append(result)
@@ -93,7 +95,7 @@ def convert_to_paged(model: ir.Model, cache: CacheFormat, last_token_logits: boo
     return ["The cache holds latents, with their up-projections absorbed."] * latent
 
 
-def _describe(model: ir.Model) -> tuple[Lab, list[Layer]]:
+def _describe(model: ir.Model) -> tuple[ShapeAnalysis, list[Layer]]:
     for graph, parents in scopes(model.graph):
         if parents and any(map(is_grouped_attention, graph)):
             raise Unproven("its attention is inside a branch; export a single graph with a cache")
@@ -106,17 +108,17 @@ def _describe(model: ir.Model) -> tuple[Lab, list[Layer]]:
     value = first.get("value", first["query"])
     value = value if flow.sources(value) else first["past_value"]
     interfaces = readings(flow, first["query"], value, [first["seqlens_k"]])
-    lab = Lab(flow, interfaces, [node.outputs[0] for node in nodes])
+    analysis = ShapeAnalysis(flow, interfaces, [node.outputs[0] for node in nodes])
     layers: dict[ir.Node, Layer] = {}
-    masks = MaskNamer(lab)
+    masks = MaskNamer(analysis)
     for node in nodes:
-        lab.require_shape(node.outputs[0])
+        analysis.require_shape(node.outputs[0])
         require_no_bias(masks, node)
-        layers[node] = describe_layer(lab, node, layers)
-    return lab, list(layers.values())
+        layers[node] = describe_layer(analysis, node, layers)
+    return analysis, list(layers.values())
 
 
-def _token_outputs(lab: Lab, layers: Sequence[Layer]) -> list[ir.Value]:
+def _token_outputs(analysis: ShapeAnalysis, layers: Sequence[Layer]) -> list[ir.Value]:
     """The graph's outputs other than its caches, logits first."""
     caches = {value for layer in layers for value in layer.node.outputs[1:]}
     caches.update(value for layer in layers if layer.latent for value in layer.latent.presents)
@@ -126,10 +128,10 @@ def _token_outputs(lab: Lab, layers: Sequence[Layer]) -> list[ir.Value]:
         copied = contents_read(node)[:1] if node and node.op_type in RESHAPES else []
         return value in caches or any(map(is_cache, copied))
 
-    outputs = [value for value in lab.flow.graph.outputs if not is_cache(value)]
+    outputs = [value for value in analysis.flow.graph.outputs if not is_cache(value)]
     for value in outputs:
-        lab.require_shape(value)
-        dims = lab.dims(value) or ()
+        analysis.require_shape(value)
+        dims = analysis.dims(value) or ()
         if dims[:2] != _TOKEN_AXES or any(dim.factors for dim in dims[2:]):
             raise Unproven(
                 f"its output '{value.name}' does not have a row for each token; if it is the state "
@@ -138,7 +140,7 @@ def _token_outputs(lab: Lab, layers: Sequence[Layer]) -> list[ir.Value]:
     return sorted(outputs, key=lambda value: value.name != "logits")
 
 
-def _declare_packed_shapes(lab: Lab) -> None:
+def _declare_packed_shapes(analysis: ShapeAnalysis) -> None:
     """Restate the declared shapes of the dense graph's values for one row of packed tokens."""
 
     def packed(dim: Dim) -> int | str | None:
@@ -146,10 +148,10 @@ def _declare_packed_shapes(lab: Lab) -> None:
             return dim.scale + dim.offset
         return "num_tokens" if (dim.scale, dim.offset) == (1, 0) and "new" in dim.factors else None
 
-    for node in lab.flow.nodes:
+    for node in analysis.flow.nodes:
         for value in node.outputs:
             if value.shape is not None:
-                dims = lab.dims(value)
+                dims = analysis.dims(value)
                 value.shape = None if dims is None else ir.Shape(list(map(packed, dims)))
 
 
@@ -163,28 +165,33 @@ def _replace_inputs(
 
 
 def _pack_output(
-    lab: Lab, op: Builder, packing: Packing, dense: ir.Value, value: ir.Value, last_only: bool
+    analysis: ShapeAnalysis,
+    op: Builder,
+    packing: Packing,
+    dense: ir.Value,
+    value: ir.Value,
+    last_only: bool,
 ) -> ir.Value:
     """An output without its batch axis, and with `last_only` for each sequence's last token."""
     if last_only:
         last = op("Sub", packing.ends, op.constant(1, INT32))
-        if (head := _head(lab, dense)) is None:
+        if (head := _head(analysis, dense)) is None:
             value = op("Gather", value, last, axis=1)
         else:
             head.replace_input_with(0, op("Gather", head.inputs[0], last, axis=1))
-    rest = lab.main.shape(dense)[2:]
+    rest = analysis.main.shape(dense)[2:]
     result = op.node("Reshape", [value, [-1, *rest]], {}).outputs[0]
-    result.dtype = lab.dtype(dense)
+    result.dtype = analysis.dtype(dense)
     result.shape = ir.Shape(["batch_size" if last_only else "num_tokens", *rest])
     return result
 
 
-def _head(lab: Lab, logits: ir.Value) -> ir.Node | None:
+def _head(analysis: ShapeAnalysis, logits: ir.Value) -> ir.Node | None:
     """The projection onto the vocabulary, if only arithmetic that nothing else reads follows it."""
     value, passed = logits, []
-    while (node := value.producer()) and len(lab.flow.readers[value]) == (value is not logits):
+    while (node := value.producer()) and len(analysis.flow.readers[value]) == (value is not logits):
         passed.append(value)
-        varying = [v for v in contents_read(node) if not lab.flow.is_constant(v)]
+        varying = [v for v in contents_read(node) if not analysis.flow.is_constant(v)]
         if len(varying) != 1 or (value is not logits and value.is_graph_output()):
             break
         if node.op_type in PROJECTIONS and varying[0] is node.inputs[0]:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.passes.analysis.interface import uncast
-from ortops.passes.analysis.shapes import Lab
+from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.attention.block import Term
 from ortops.passes.attention.emit import GROUPED_INPUTS
 from ortops.passes.attention.masks import MaskNamer
@@ -89,28 +89,30 @@ def require_pageable(node: ir.Node) -> None:
 def require_no_bias(masks: MaskNamer, node: ir.Node) -> None:
     """A bias may hide padding, as stock nodes need it to, since packed tokens have none."""
     if (bias := Layer(node).inputs.get("attention_bias")) is not None:
-        lead = masks.lab.main.sizes.batch, node.attributes["num_heads"].as_int()
+        lead = masks.analysis.main.sizes.batch, node.attributes["num_heads"].as_int()
         seen, rest = masks.resolve([Term(bias, lead)], causal=True)
         if rest or seen.window not in (None, attribute(node, "local_window_size")):
             raise Unproven(_BIASED)
 
 
-def describe_layer(lab: Lab, node: ir.Node, earlier: Mapping[ir.Node, Layer]) -> Layer:
+def describe_layer(
+    analysis: ShapeAnalysis, node: ir.Node, earlier: Mapping[ir.Node, Layer]
+) -> Layer:
     inputs = Layer(node).inputs
     past = inputs["past_key"]
-    if "key" not in inputs or lab.main.shape(inputs["key"])[1]:
-        if uncast(past) not in lab.interface.pasts:
+    if "key" not in inputs or analysis.main.shape(inputs["key"])[1]:
+        if uncast(past) not in analysis.interface.pasts:
             raise Unproven("its cache is computed in the graph")
         return Layer(node)
     if (source := past.producer()) is not None and is_grouped_attention(source):
         return Layer(node, donor=earlier[source].donor or earlier[source])
     if "head_sink" in inputs:
         raise Unproven("the latent layout has no attention sinks")
-    return Layer(node, latent=find_latent(lab, past, inputs["past_value"]))
+    return Layer(node, latent=find_latent(analysis, past, inputs["past_value"]))
 
 
 def emit_layer(
-    lab: Lab,
+    analysis: ShapeAnalysis,
     op: Builder,
     layer: Layer,
     prefix: str,
@@ -120,12 +122,12 @@ def emit_layer(
     """The new node's output, as (1, tokens, width). `batch` holds what all layers share."""
     dense, latent = layer.inputs, layer.latent
     attributes = {name: a.value for name, a in layer.node.attributes.items()}
-    dtype, output = lab.dtype(dense["query"]), layer.node.outputs[0]
+    dtype, output = analysis.dtype(dense["query"]), layer.node.outputs[0]
     inputs = {**batch, **{name: dense[name] for name in _CARRIED if name in dense}}
     if not layer.donor:
         del inputs["kv_seqlens"]
     if "position_ids" in dense:
-        axes = [3] * (len(lab.main.shape(dense["position_ids"])) == 3)
+        axes = [3] * (len(analysis.main.shape(dense["position_ids"])) == 3)
         inputs["position_ids"] = op("Reshape", dense["position_ids"], [*axes, -1])
     if attributes.get("smooth_softmax") == 1:
         inputs.setdefault("head_sink", op.constant(np.zeros(attributes["num_heads"]), dtype))
@@ -137,8 +139,8 @@ def emit_layer(
         pasts = _latent_caches(layer, latent, prefix, dtype, cache)
     else:
         for name, value in zip(("query", "key", "value"), layer.token_values):
-            inputs[name] = op("Reshape", value, [-1, lab.main.shape(value)[-1]])
-        pasts = {} if layer.donor else _separate_caches(lab, layer, prefix, cache)
+            inputs[name] = op("Reshape", value, [-1, analysis.main.shape(value)[-1]])
+        pasts = {} if layer.donor else _separate_caches(analysis, layer, prefix, cache)
         for name in ("k_scale", "v_scale"):
             if name in dense:
                 per_channel = attributes.get(f"{name[0]}_quant_type") == "PER_CHANNEL"
@@ -159,21 +161,21 @@ def emit_layer(
     )
     layer.caches = {name: (v, node.outputs[_CACHE_OUTPUTS[name]]) for name, v in pasts.items()}
     result = latent.output(op, node.outputs[0], dtype) if latent else node.outputs[0]
-    return op("Reshape", result, [1, -1, lab.main.shape(output)[-1]])
+    return op("Reshape", result, [1, -1, analysis.main.shape(output)[-1]])
 
 
 def _separate_caches(
-    lab: Lab, layer: Layer, prefix: str, cache: CacheFormat
+    analysis: ShapeAnalysis, layer: Layer, prefix: str, cache: CacheFormat
 ) -> dict[str, ir.Value]:
     dense, attributes = layer.inputs, layer.node.attributes
     heads = attributes["kv_num_heads"].as_int()
-    value_size = lab.main.shape(layer.node.outputs[0])[-1] // attributes["num_heads"].as_int()
-    key_size = lab.main.shape(dense["key"])[-1] // heads if "key" in dense else value_size
+    value_size = analysis.main.shape(layer.node.outputs[0])[-1] // attributes["num_heads"].as_int()
+    key_size = analysis.main.shape(dense["key"])[-1] // heads if "key" in dense else value_size
     if cache.quantization and "k_scale" in dense:
         raise Unproven("its cache is quantized already, so kv_cache cannot be chosen")
     pasts = {}
     for name, head_size in (("key", key_size), ("value", value_size)):
-        dtype, side = lab.dtype(dense[f"past_{name}"]), name[0]
+        dtype, side = analysis.dtype(dense[f"past_{name}"]), name[0]
         if dtype == ir.DataType.UINT8:
             head_size //= 2
             layer.cache_attributes[f"{side}_cache_dtype"] = "int4"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortops.passes.analysis.shapes import Dim, Lab
+from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
 from ortops.passes.attention.emit import Rewrite
 from ortops.passes.attention.step import Step
 from ortops.passes.graph.flow import contents_read, operand, operands, redirect, upstream
@@ -25,27 +25,27 @@ class Lookup(NamedTuple):
     start: Dim
 
 
-def find_lookups(lab: Lab, rewrites: Sequence[Rewrite]) -> list[Lookup]:
+def find_lookups(analysis: ShapeAnalysis, rewrites: Sequence[Rewrite]) -> list[Lookup]:
     """The slices that the graph will still compute once the rewrites are wired in."""
     replaced = {rewrite.block.output.value: rewrite.output for rewrite in rewrites}
 
     def follow(node: ir.Node) -> list[ir.Value]:
         return [replaced[v] for v in node.outputs if v in replaced] or contents_read(node)
 
-    live = set(upstream(lab.flow.graph.outputs, follow))
-    slices = (n for n in lab.flow.graph if n.op_type == "Slice" and n.outputs[0] in live)
-    return [lookup for node in slices if (lookup := _as_lookup(lab, node))]
+    live = set(upstream(analysis.flow.graph.outputs, follow))
+    slices = (n for n in analysis.flow.graph if n.op_type == "Slice" and n.outputs[0] in live)
+    return [lookup for node in slices if (lookup := _as_lookup(analysis, node))]
 
 
-def _as_lookup(lab: Lab, node: ir.Node) -> Lookup | None:
+def _as_lookup(analysis: ShapeAnalysis, node: ir.Node) -> Lookup | None:
     table, result = operands(node)[0], node.outputs[0]
-    if lab.is_activation(table) or result.is_graph_output():
+    if analysis.is_activation(table) or result.is_graph_output():
         return None
     start, axes, steps = (
-        (default,) if (given := operand(node, place)) is None else lab.elements(given)
+        (default,) if (given := operand(node, place)) is None else analysis.elements(given)
         for place, default in ((1, _ZERO), (3, _ZERO), (4, _ONE))
     )
-    before, after = lab.dims(table), lab.dims(result)
+    before, after = analysis.dims(table), analysis.dims(result)
     if not (start and axes and before and after) or (len(start), steps) != (1, (_ONE,)):
         return None
     axis, first = axes[0].offset, start[0]

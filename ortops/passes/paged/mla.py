@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.passes.analysis.interface import Sizes, appended, cached_input, uncast
-from ortops.passes.analysis.shapes import Lab
+from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import Unproven, contents_read, is_grouped_attention, upstream
 
@@ -58,11 +58,11 @@ def _by_head(op: Builder, x_mhi: ir.Value, weight_hio: np.ndarray, dtype: ir.Dat
     return op("Transpose", product, perm=[1, 0, 2])
 
 
-def find_latent(lab: Lab, keys_bhtd: ir.Value, values_bhtd: ir.Value) -> Latent:
+def find_latent(analysis: ShapeAnalysis, keys_bhtd: ir.Value, values_bhtd: ir.Value) -> Latent:
     """Read the up-projections off the graph, by giving it a cache of basis vectors."""
-    of_values = _caches(lab, values_bhtd)
-    presents = tuple(dict.fromkeys([*of_values, *_caches(lab, keys_bhtd)]))
-    sizes, shapes = lab.main.sizes, [lab.main.shape(present) for present in presents]
+    of_values = _caches(analysis, values_bhtd)
+    presents = tuple(dict.fromkeys([*of_values, *_caches(analysis, keys_bhtd)]))
+    sizes, shapes = analysis.main.sizes, [analysis.main.shape(present) for present in presents]
     if len(of_values) != 1 or any(
         s[1:-1] not in ((sizes.total,), (1, sizes.total)) for s in shapes
     ):
@@ -71,13 +71,13 @@ def find_latent(lab: Lab, keys_bhtd: ir.Value, values_bhtd: ir.Value) -> Latent:
     compressed, width = widths[0], sum(widths)
 
     def expand(sizes: Sizes, latents_tc: np.ndarray) -> list[np.ndarray]:
-        probe = lab.probe(sizes)
+        probe = analysis.probe(sizes)
         parts = np.split(latents_tc, np.cumsum(widths)[:-1], axis=1)
         seeds = {v: np.broadcast_to(part, probe.shape(v)) for v, part in zip(presents, parts)}
         return [array[0] for array in probe.evaluate([keys_bhtd, values_bhtd], seeds)]
 
     maps_hcd = expand(Sizes(1, 1, width - 1), np.eye(width, dtype=np.float32))
-    sample = lab.main.random.standard_normal((sizes.total, width), np.float32)
+    sample = analysis.main.random.standard_normal((sizes.total, width), np.float32)
     for expanded, linear in zip(expand(sizes, sample), maps_hcd):
         if not np.allclose(expanded, sample @ linear, atol=1e-4 * np.abs(expanded).max()):
             raise Unproven(_NOT_LATENT)
@@ -86,25 +86,25 @@ def find_latent(lab: Lab, keys_bhtd: ir.Value, values_bhtd: ir.Value) -> Latent:
     copied = np.eye(width - compressed, key_map.shape[2], plain)
     if key_map[:, :compressed, plain:].any() or (key_map[:, compressed:] != copied).any():
         raise Unproven(_NOT_LATENT)
-    parts = tuple(appended(lab.flow, node)[1] for v in presents if (node := v.producer()))
-    dtype = lab.dtype(keys_bhtd).numpy()
+    parts = tuple(appended(analysis.flow, node)[1] for v in presents if (node := v.producer()))
+    dtype = analysis.dtype(keys_bhtd).numpy()
     key_up = key_map[:, :compressed, :plain].swapaxes(1, 2).astype(dtype)
     return Latent(presents, parts, widths, key_up, value_map[:, :compressed].astype(dtype))
 
 
-def _caches(lab: Lab, value: ir.Value) -> list[ir.Value]:
+def _caches(analysis: ShapeAnalysis, value: ir.Value) -> list[ir.Value]:
     """The caches, new tokens appended, that `value` is computed from. It may read nothing else."""
     found = []
 
     def follow(node: ir.Node) -> list[ir.Value]:
         if is_grouped_attention(node):
             raise Unproven(_NOT_LATENT)
-        appends = node.op_type == "Concat" and len(appended(lab.flow, node)) == 2
-        if appends and uncast(cached_input(lab.flow, node)) in lab.interface.pasts:
+        appends = node.op_type == "Concat" and len(appended(analysis.flow, node)) == 2
+        if appends and uncast(cached_input(analysis.flow, node)) in analysis.interface.pasts:
             found.append(node.outputs[0])
             return []
         return contents_read(node)
 
-    if any(reached in lab.interface.axes for reached in upstream([value], follow)):
+    if any(reached in analysis.interface.axes for reached in upstream([value], follow)):
         raise Unproven(_NOT_LATENT)
     return found

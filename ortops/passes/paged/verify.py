@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from ortops.passes.analysis.interface import Interface, Sizes
 from ortops.passes.analysis.probe import Probe, Tracer
-from ortops.passes.analysis.shapes import Lab
+from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.graph.flow import (
     SHAPE_READS,
     Flow,
@@ -58,7 +58,7 @@ class _WholeProbe(Probe):
         for node in self.tracer.steps:
             counts = node.op_type in SHAPE_READS and super().is_activation(operands(node)[0])
             if counts or found.intersection(reads(node)):
-                found.update(value for value in node.outputs if self.sketch(value).data is None)
+                found.update(value for value in node.outputs if self.abstract(value).data is None)
         return found
 
     def is_activation(self, value: ir.Value) -> bool:
@@ -66,19 +66,21 @@ class _WholeProbe(Probe):
 
 
 def sample_dense(
-    lab: Lab, packing: Packing, layers: Sequence[Layer], outputs: Sequence[ir.Value]
+    analysis: ShapeAnalysis, packing: Packing, layers: Sequence[Layer], outputs: Sequence[ir.Value]
 ) -> Sample:
     tokens, positions, results, start = [], [], [], 0
     for sizes in _SEQUENCES:
-        probe = _WholeProbe(lab.tracer, replace(lab.interface, tokens=packing.dense_tokens), sizes)
+        probe = _WholeProbe(
+            analysis.tracer, replace(analysis.interface, tokens=packing.dense_tokens), sizes
+        )
         if probe.sizes != sizes:
             raise Unproven("its batch or its past has a fixed size")
         feed = {packing.dense_tokens: probe.noise(packing.dense_tokens)}
         place = np.arange(sizes.past, sizes.total)[None]
         if dense := packing.dense_positions:
             place = probe.noise(dense) if packing.position_ids else place
-            feed[dense] = place.astype(lab.dtype(dense).numpy())
-        if mask := lab.interface.mask:
+            feed[dense] = place.astype(analysis.dtype(dense).numpy())
+        if mask := analysis.interface.mask:
             feed[mask] = np.ones_like(probe.noise(mask))
         probe.feed(feed)
         attended = [layer.node.outputs[0] for layer in layers]
@@ -206,7 +208,7 @@ def _stand_in(
         return [_mix(inputs[values[0]], inputs[values[0]].shape[-1])]
     if kind == "MatMulNBits":
         return [_mix(inputs[values[0]], attribute(node, "N"))]
-    weights = [v for v in values[:2] if flow.is_constant(v) and probe.sketch(v).shape]
+    weights = [v for v in values[:2] if flow.is_constant(v) and probe.abstract(v).shape]
     if not weights or kind not in ("MatMul", "Gemm", "Gather", "GatherBlockQuantized"):
         return []
     shape, first = probe.shape(weights[0]), weights[0] is values[0]
@@ -214,7 +216,7 @@ def _stand_in(
         return []
     if kind.startswith("Gather") and first and not attribute(node, "axis", 0):
         (ids,) = probe.evaluate([values[1]], inputs)
-        row = (probe.sketch(node.outputs[0]).shape or (*ids.shape, *shape[1:]))[ids.ndim :]
+        row = (probe.abstract(node.outputs[0]).shape or (*ids.shape, *shape[1:]))[ids.ndim :]
         phases = np.arange(math.prod(row), dtype=np.float32) + 1
         return [np.sin(ids[..., None].astype(np.float32) * phases).reshape(*ids.shape, *row)]
     if kind in ("MatMul", "Gemm") and not first and not attribute(node, "transA"):
