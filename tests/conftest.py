@@ -1,4 +1,4 @@
-"""The `device` fixture: a test that takes it runs on the CPU and on CUDA (`-k cuda` for those)."""
+"""Fixtures for all tests. One that takes `device` runs on the CPU and on CUDA (`-k cuda`)."""
 
 import os
 import sys
@@ -10,6 +10,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 from devices import driver_status, has_gpu
+
+from ortops._cli import main
 
 
 def pytest_configure(config):
@@ -31,6 +33,22 @@ def device(request):
 def gpu(request):
     """Like `device`, for what exists on CUDA alone."""
     return _available(request.param)
+
+
+@pytest.fixture
+def ortops(capsys, monkeypatch, tmp_path):
+    """Runs the command line with an empty cache; returns its status, output and errors."""
+    monkeypatch.setenv("ORTOPS_CACHE", str(tmp_path / "cache"))
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.hookimpl(trylast=True)

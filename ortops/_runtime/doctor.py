@@ -10,6 +10,7 @@ import numpy as np
 from ortops import __version__
 from ortops._errors import OrtopsError, one_line
 from ortops._runtime.library import build_info, cuda_architectures, get_library_path, register
+from ortops._runtime.schemas import find_gaps
 
 # These all install the same Python package, each over the last.
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-training")
@@ -49,12 +50,11 @@ def _examine() -> Iterator[str]:
     except (ImportError, AttributeError) as error:  # what removing one of two leaves behind
         yield f"ONNX Runtime is broken ({one_line(error)}); {remedy}"
         return
-    from ortops._runtime import device as _device
-    from ortops._runtime import schemas as _schemas
+    from ortops._runtime.device import cuda_obstacle, find_gpu  # it imports ONNX Runtime
 
-    if gpu := _device.find_gpu():
-        major, minor = gpu.capability
-        _show("GPU", f"{gpu.name}, sm_{major}{minor}, driver for CUDA {gpu.driver}")
+    if gpu := find_gpu():
+        major, minor = gpu.driver
+        _show("GPU", f"{gpu.name}, {gpu.architecture}, driver for CUDA {major}.{minor}")
     else:
         _show("GPU", "none found")
     try:
@@ -64,9 +64,9 @@ def _examine() -> Iterator[str]:
     except OrtopsError as error:
         yield str(error)
         return
-    for gap in _schemas.find_gaps():
+    for gap in find_gaps():
         _show("Override", gap)
-    obstacle = _device.cuda_obstacle()
+    obstacle = cuda_obstacle()
     if gpu and obstacle:
         yield f"the GPU cannot be used: {obstacle}"
     for device in ["cpu"] if obstacle else ["cpu", "cuda"]:

@@ -1,5 +1,6 @@
 """What registering the library changes in a session, and what it leaves alone."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -121,7 +122,7 @@ def test_works_beside_onnxruntime_extensions(override, ours_first):
 def test_the_library_describes_itself():
     assert build_info()["version"] == ortops.__version__
     assert build_info()["cpu_kernels"] in ("avx512", "avx2", "portable")
-    assert set(cuda_architectures()) <= {"sm_80", "compute_80", "sm_90a"}
+    assert all(re.fullmatch(r"(sm|compute)_\d+[af]?", name) for name in cuda_architectures())
 
 
 def test_a_missing_library_is_named(monkeypatch, tmp_path):

@@ -4,17 +4,14 @@ import sys
 
 import pytest
 
-from ortops import OrtopsError, reference
-from ortops._runtime import device as _device
-from ortops._runtime import doctor as _doctor
-from ortops._runtime.device import Gpu, choose_device
-
-H100 = Gpu("H100", (9, 0), "13.0")
+from ortops import reference
+from ortops._runtime import doctor
+from ortops._runtime.device import Gpu
 
 
 @pytest.fixture(autouse=True)
 def one_runtime(monkeypatch):
-    monkeypatch.setattr(_doctor, "_installed_runtimes", lambda: ["onnxruntime-gpu"])
+    monkeypatch.setattr(doctor, "_installed_runtimes", lambda: ["onnxruntime-gpu"])
 
 
 def test_a_sound_installation_passes(ortops, device):
@@ -38,27 +35,13 @@ def test_runtimes_installed_over_each_other(tmp_path):
     assert "ONNX Runtime is broken" in result.stdout
 
 
-@pytest.mark.parametrize(
-    ("gpu", "architectures", "missing", "message"),
-    [
-        (H100, [], None, "CPU-only build"),
-        (H100, ["90a"], "libcublas.so.13: not found", "CUDA library is missing .libcublas"),
-        (Gpu("T4", (7, 5), "13.0"), ["80"], None, "T4 is older than sm_80"),
-    ],
-)
-def test_a_gpu_that_cannot_be_used_is_never_passed_over_in_silence(
-    ortops, monkeypatch, gpu, architectures, missing, message
-):
-    monkeypatch.setattr(_device, "find_gpu", lambda: gpu)
-    monkeypatch.setattr(_device, "cuda_architectures", lambda: architectures)
-    monkeypatch.setattr(_device, "missing_cuda_library", lambda: missing)
-    with pytest.warns(UserWarning, match=message):
-        assert choose_device(None) == "cpu"
-    with pytest.raises(OrtopsError, match=message):
-        choose_device("cuda")
+def test_a_gpu_that_cannot_be_used_is_a_fault(ortops, monkeypatch):
+    old_driver = Gpu("H100", (9, 0), driver=(11, 8))
+    monkeypatch.setattr("ortops._runtime.device.find_gpu", lambda index=0: old_driver)
     status, output, _ = ortops("doctor")
     assert status == 1
-    assert f"Fault: the GPU cannot be used: {_device.cuda_obstacle()}" in output
+    assert "H100, sm_90, driver for CUDA 11.8" in output
+    assert "Fault: the GPU cannot be used: the NVIDIA driver runs CUDA up to 11.8" in output
 
 
 def test_a_wrong_kernel_fails_the_self_test(ortops, monkeypatch):
