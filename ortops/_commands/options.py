@@ -3,6 +3,7 @@
 import argparse
 
 DTYPES = ["float32", "float16", "bfloat16"]
+WEIGHTS = ["int4", "int8"]
 DEVICE_HELP = "default: the GPU where there is one"
 
 
