@@ -41,34 +41,33 @@ const Device& current_device() {
   return known != devices.end() ? known->second : devices[ordinal] = describe(ordinal);
 }
 
-Job with_gathered_angles(Job p, const Prompts& prompts) {
-  if (!prompts.cos) return p;
-  p.rotary.cos = prompts.cos;
-  p.rotary.sin = prompts.sin;
+Params with_gathered_angles(Params p, const WorkList& work) {
+  if (!work.cos) return p;
+  p.rotary.cos = work.cos;
+  p.rotary.sin = work.sin;
   p.rotary.axes = 1;
   p.angles_by_token = true;
   return p;
 }
 
 // Appends, and leaves in `p` what the attention kernels still have to do to Q.
-void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on) {
+void prepare(Params& p, const Plan& plan, const WorkList& work, const Context& on) {
   uint64_t* bad_positions = nullptr;
   if (plan.id_check != IdCheck::kByEach)
     p.lengths.bad_positions = bad_positions = on.scratch<uint64_t>(p.lengths.batch);
-  if (plan.id_check == IdCheck::kAhead) launch_positions(p, prompts, bad_positions, on);
+  if (plan.id_check == IdCheck::kAhead) launch_positions(p, work, bad_positions, on);
   const int64_t query_width = int64_t{p.heads} * p.head_size;
   void* queries = nullptr;
   if (plan.prepare_query)
     queries = on.scratch<uint8_t>(bytes_of(p.format, query_width * p.lengths.tokens));
   if (plan.prepares_by_element())
-    launch_prepare_by_element(p, plan.append == Append::kByElement, queries, on);
+    launch_append_generic(p, plan.append == Append::kByElement, queries, on);
   if (plan.prepares_by_vector()) {
     const bool checks_ids = plan.id_check == IdCheck::kInPrepare;
-    launch_prepare(checks_ids ? p : with_gathered_angles(p, prompts),
-                   plan.append == Append::kByVector, prompts, on,
-                   checks_ids ? bad_positions : nullptr);
+    launch_append(checks_ids ? p : with_gathered_angles(p, work), plan.append == Append::kByVector,
+                  work, on, checks_ids ? bad_positions : nullptr);
   }
-  if (prompts.staged_slots) launch_stage(p, prompts, on);
+  if (work.scratch_slots) launch_dequantize(p, work, on);
   if (queries) {
     p.query = {queries, query_width, p.head_size};
     p.query_norm.weight = nullptr;
@@ -77,25 +76,25 @@ void prepare(Job& p, const Plan& plan, const Prompts& prompts, const Context& on
   }
 }
 
-void attend_prompts(const Job& p, const Plan& plan, const Prompts& prompts, const Context& on) {
+void attend_prefill(const Params& p, const Plan& plan, const WorkList& work, const Context& on) {
 #ifdef ORTOPS_WITH_SM90
-  if (plan.prompt == PromptKernel::kSm90) launch_prefill_sm90(p, prompts, on);
+  if (plan.prefill == PrefillKernel::kSm90) launch_prefill_sm90(p, work, on);
 #endif
-  if (plan.prompt == PromptKernel::kSm80) launch_prefill_sm80(p, prompts, on);
+  if (plan.prefill == PrefillKernel::kSm80) launch_prefill_sm80(p, work, on);
 }
 
-void attend_split(const Job& p, const Plan& plan, const Routing& routing, const Context& on) {
+void attend_split(const Params& p, const Plan& plan, const Routing& routing, const Context& on) {
   if (plan.split == SplitKernel::kNone) return;
-  Split split;
-  split.routing = routing;
-  split.tile_rows_log2 = __builtin_ctz(plan.split_rows);
-  split.appends = plan.append == Append::kInSplit;
+  SplitPlan schedule;
+  schedule.routing = routing;
+  schedule.tile_rows_log2 = __builtin_ctz(plan.split_rows);
+  schedule.appends = plan.append == Append::kInSplit;
 #ifdef ORTOPS_WITH_SM90
-  if (plan.split == SplitKernel::kLatent) launch_latent(p, split, on);
+  if (plan.split == SplitKernel::kMla) launch_mla(p, schedule, on);
 #endif
-  if (plan.split == SplitKernel::kDecode) launch_decode(p, plan.streaming, split, on);
-  if (plan.split == SplitKernel::kGeneric) launch_generic(p, split, on);
-  launch_join(p, split, on);
+  if (plan.split == SplitKernel::kDecode) launch_decode(p, plan.streaming, schedule, on);
+  if (plan.split == SplitKernel::kGeneric) launch_generic(p, schedule, on);
+  launch_combine(p, schedule, on);
 }
 
 class CudaBackend final : public Backend {
@@ -122,13 +121,13 @@ class CudaBackend final : public Backend {
 
   void move_cache(const Problem& problem, const CacheMove& move,
                   Resources& resources) const override {
-    launch_move(Job(problem), move, {current_device(), resources});
+    launch_move(Params(problem), move, {current_device(), resources});
   }
 
   void attend(const Problem& problem, Resources& resources) const override {
     if (problem.lengths.tokens == 0) return;
     const Context on{current_device(), resources};
-    Job p(problem);
+    Params p(problem);
 
     const int64_t rows = int64_t{p.lengths.tokens} * p.heads;
     const bool narrows = p.output_format != p.format;
@@ -136,12 +135,12 @@ class CudaBackend final : public Backend {
     if (p.scores.data && !p.lse) p.lse = on.scratch<float>(rows);
 
     const Plan plan = make_plan(p, on.device, force_sm80_);
-    const Prompts prompts = make_prompts(p, plan, on);
-    prepare(p, plan, prompts, on);
-    attend_prompts(with_gathered_angles(p, prompts), plan, prompts, on);
-    attend_split(p, plan, prompts.routing, on);
+    const WorkList work = make_work_list(p, plan, on);
+    prepare(p, plan, work, on);
+    attend_prefill(with_gathered_angles(p, work), plan, work, on);
+    attend_split(p, plan, work.routing, on);
     if (p.scores.data) launch_scores(p, on);
-    if (narrows) launch_narrow(Job(problem), p.output, on);
+    if (narrows) launch_narrow(Params(problem), p.output, on);
   }
 
   void merge(const MergeProblem& problem, Resources& resources) const override {

@@ -1,13 +1,13 @@
 // The kernels that only stream memory: cache moves, MergeAttention, and float8 outputs.
 
-#include "cuda/result.cuh"
+#include "cuda/common/rows.cuh"
 
 namespace ortops::cuda {
 namespace {
 
 // The rows of one head are contiguous, so a move is one copy for each sequence and head.
 template <class Word>
-__global__ void move_kernel(const __grid_constant__ Job p, const CacheMove move) {
+__global__ void move_kernel(const __grid_constant__ Params p, const CacheMove move) {
   ptx::begin_kernel();
   const int64_t row = move.row_bytes / sizeof(Word);
   const int64_t source_size = row * move.source_rows, target_size = row * move.target_rows;
@@ -46,7 +46,7 @@ __global__ void merge_kernel(const MergeProblem p) {
   }
 }
 
-__global__ void narrow_kernel(const __grid_constant__ Job p, const void* wide) {
+__global__ void narrow_kernel(const __grid_constant__ Params p, const void* wide) {
   ptx::begin_kernel();
   const Affine map{p.output_code_scale ? *p.output_code_scale : 1.f, 0.f};
   const int64_t count = int64_t{p.lengths.tokens} * p.heads * p.value_size;
@@ -58,7 +58,7 @@ __global__ void narrow_kernel(const __grid_constant__ Job p, const void* wide) {
 
 }  // namespace
 
-void launch_move(const Job& p, const CacheMove& move, const Context& on) {
+void launch_move(const Params& p, const CacheMove& move, const Context& on) {
   const int64_t heads = int64_t{p.lengths.batch} * p.kv_heads;
   const int64_t bytes = int64_t{move.target_rows} * move.row_bytes;
   if (heads == 0 || bytes == 0) return;
@@ -66,16 +66,16 @@ void launch_move(const Job& p, const CacheMove& move, const Context& on) {
                      reinterpret_cast<uintptr_t>(move.target) | move.row_bytes) %
                         sizeof(uint4) ==
                     0;
-  Geometry geometry = cover(bytes / (wide ? sizeof(uint4) : 1) / 4, on);
-  geometry.grid.y = lesser<int64_t>(heads, 65535);
-  launch(wide ? move_kernel<uint4> : move_kernel<uint8_t>, geometry, on, p, move);
+  LaunchShape shape = cover(bytes / (wide ? sizeof(uint4) : 1) / 4, on);
+  shape.grid.y = lesser<int64_t>(heads, 65535);
+  launch(wide ? move_kernel<uint4> : move_kernel<uint8_t>, shape, on, p, move);
 }
 
 void launch_merge(const MergeProblem& p, const Context& on) {
   launch(merge_kernel, cover(p.rows * 32, on), on, p);
 }
 
-void launch_narrow(const Job& p, const void* wide, const Context& on) {
+void launch_narrow(const Params& p, const void* wide, const Context& on) {
   launch(narrow_kernel, cover(int64_t{p.lengths.tokens} * p.heads * p.value_size, on), on, p, wide);
 }
 

@@ -10,9 +10,9 @@ namespace {
 constexpr int kShortStep = 8;
 // So many `position_ids` take a block less time to read than a launch takes.
 constexpr int kFewIds = 12288;
-// The copy engine's swizzle repeats every eight rows, and a box cannot span two blocks.
+// TMA's swizzle repeats every eight rows, and a box cannot span two blocks.
 constexpr int kBoxRows = 8;
-constexpr int64_t kStagingBytes = int64_t{1} << 30;
+constexpr int64_t kMostScratchBytes = int64_t{1} << 30;
 
 bool is_aligned(std::initializer_list<const void*> pointers) {
   return std::all_of(pointers.begin(), pointers.end(),
@@ -81,9 +81,9 @@ SplitKernel choose_split(const Problem& p, bool hopper) {
     const bool known = is_plain(p) || has_fixed_scale_codes(p) || has_fast_groups(p);
     return known ? SplitKernel::kDecode : SplitKernel::kGeneric;
   }
-  const bool fits = p.head_size <= kLatentKeyWidth && p.value_size <= kLatentValueWidth;
+  const bool fits = p.head_size <= kMlaHeadDim && p.value_size <= kMlaValueDim;
   return hopper && p.latent && fits && !p.bias.data && is_plain(p) && fits_copy_engine(p)
-             ? SplitKernel::kLatent
+             ? SplitKernel::kMla
              : SplitKernel::kGeneric;
 }
 
@@ -94,52 +94,52 @@ int heads_that_fit_l2(const Problem& p, const Device& device) {
   return heads;
 }
 
-// Tiles for one warpgroup keep more multiprocessors busy, as long as none gets a second.
+// Tiles for one warpgroup keep more SMs busy, as long as none gets a second.
 void shorten_tiles(const Problem& p, const Device& device, Plan& plan) {
   Plan shorter = plan;
-  shorter.prompt_rows = kShortTileRows;
-  if (int64_t{shorter.most_tiles(p)} * p.kv_heads <= device.multiprocessors) plan = shorter;
+  shorter.prefill_rows = kShortTileRows;
+  if (int64_t{shorter.most_tiles(p)} * p.kv_heads <= device.sm_count) plan = shorter;
 }
 
-void plan_prompts(const Problem& p, const Device& device, bool hopper, Plan& plan) {
+void plan_prefill(const Problem& p, const Device& device, bool hopper, Plan& plan) {
   if (!fits_tensor_cores(p) || widest(p) > 256 || p.key.width % 8) return;
   const bool staged = !is_plain(p);
   // Whether a prompt finds room to be staged depends on its neighbours.
   if (staged ? p.batch_invariant : !has_aligned_caches(p)) return;
 
   // A prompt kernel that cannot fill the chip loses to splitting the keys.
-  const bool few = !p.batch_invariant && p.lengths.batch * p.kv_heads * 4 <= device.multiprocessors;
+  const bool few = !p.batch_invariant && p.lengths.batch * p.kv_heads * 4 <= device.sm_count;
   const int threshold = std::max(1, (few ? 128 : 64) / p.group());
   if (p.max_queries <= threshold) return;
 
   const bool sm90 = hopper && !p.bias.data && (staged || fits_copy_engine(p));
-  const int bucket = width_bucket(widest(p));
-  plan.prompt = sm90 ? PromptKernel::kSm90 : PromptKernel::kSm80;
-  plan.prompt_rows = sm90 ? sm90_prompt_rows(bucket) : sm80_prompt_rows(bucket);
-  plan.prompt_threshold = threshold;
+  const int bucket = padded_head_dim(widest(p));
+  plan.prefill = sm90 ? PrefillKernel::kSm90 : PrefillKernel::kSm80;
+  plan.prefill_rows = sm90 ? sm90_prefill_rows(bucket) : sm80_prefill_rows(bucket);
+  plan.prefill_threshold = threshold;
 
   plan.heads_per_pass = heads_that_fit_l2(p, device);
 
   const int64_t all_keys = int64_t{p.lengths.batch} * p.max_keys;
   if (staged) {
     const int64_t slot_bytes = int64_t{2} * p.kv_heads * (p.head_size + p.value_size);
-    const int64_t room = std::max<int64_t>(kStagingBytes / slot_bytes, p.max_keys);
-    plan.staged_slots = static_cast<int>(std::clamp<int64_t>(all_keys, 1, room));
+    const int64_t room = std::max<int64_t>(kMostScratchBytes / slot_bytes, p.max_keys);
+    plan.scratch_slots = static_cast<int>(std::clamp<int64_t>(all_keys, 1, room));
   }
   const bool may_mix =
       p.lengths.batch > 1 && (p.lengths.layout != Layout::kDense || p.lengths.queries);
-  if (!may_mix && !p.batch_invariant && (!staged || all_keys <= plan.staged_slots)) {
+  if (!may_mix && !p.batch_invariant && (!staged || all_keys <= plan.scratch_slots)) {
     plan.split = SplitKernel::kNone;
-    plan.prompt_threshold = 0;
+    plan.prefill_threshold = 0;
   }
   if (sm90 && !p.batch_invariant) shorten_tiles(p, device, plan);
 }
 
 int choose_split_rows(const Problem& p, const Plan& plan) {
-  if (plan.split == SplitKernel::kLatent) return kLatentRows;
+  if (plan.split == SplitKernel::kMla) return kMlaRows;
   if (plan.split == SplitKernel::kGeneric) return kGenericRows;
   // Beside prompts, the short sequences are nearly always single tokens.
-  const bool single = plan.prompt != PromptKernel::kNone || p.batch_invariant;
+  const bool single = plan.prefill != PrefillKernel::kNone || p.batch_invariant;
   const int64_t rows = int64_t{single ? 1 : p.max_queries} * p.group();
   // More rows than the registers hold go to several blocks of one team, which share L2's copy.
   return rows > 8 && is_plain(p) && widest(p) <= 128 ? 16 : 8;
@@ -151,9 +151,9 @@ int choose_split_rows(const Problem& p, const Plan& plan) {
 Streaming choose_streaming(const Problem& p, const Device& device) {
   if (p.batch_invariant) return {12, 1};  // the warps decide the order of the sums
   const int64_t heads = int64_t{p.lengths.batch} * p.kv_heads;
-  if (heads > device.multiprocessors) return {6, 2};
-  if (heads * 4 > device.multiprocessors || !is_plain(p)) return {12, 1};
-  return {8, 1, heads * p.max_keys <= device.multiprocessors * kPrefetchedKeys};
+  if (heads > device.sm_count) return {6, 2};
+  if (heads * 4 > device.sm_count || !is_plain(p)) return {12, 1};
+  return {8, 1, heads * p.max_keys <= device.sm_count * kPrefetchedKeys};
 }
 
 Append choose_append(const Problem& p, const Device& device, const Plan& plan) {
@@ -164,18 +164,18 @@ Append choose_append(const Problem& p, const Device& device, const Plan& plan) {
   if (!by_vector) return Append::kByElement;
   // Blocks of one launch do not see each other's writes, which a slot mapping or a prompt in
   // shared blocks may count on.
-  const bool in_split = plan.split != SplitKernel::kGeneric && plan.prompt == PromptKernel::kNone &&
-                        !plan.prepare_query && !p.paging.slot_mapping &&
-                        p.max_queries <= kShortStep;
+  const bool in_split = plan.split != SplitKernel::kGeneric &&
+                        plan.prefill == PrefillKernel::kNone && !plan.prepare_query &&
+                        !p.paging.slot_mapping && p.max_queries <= kShortStep;
   // A block waits for the append of each of its pieces. With 4-bit keys, which are bound by
   // arithmetic, its neighbour cannot make up for that.
-  const int blocks = plan.streaming.blocks * device.multiprocessors;
+  const int blocks = plan.streaming.blocks * device.sm_count;
   const bool stalls = int64_t{p.lengths.batch} * p.kv_heads > blocks && bits_of(p.key.format) == 4;
   return in_split && !stalls ? Append::kInSplit : Append::kByVector;
 }
 
 IdCheck choose_id_check(const Problem& p, const Plan& plan) {
-  const bool has_prompts = plan.prompt != PromptKernel::kNone;
+  const bool has_prompts = plan.prefill != PrefillKernel::kNone;
   const bool has_ids = p.rotary.cos && p.rotary.position_ids && p.lengths.batch > 0;
   if (!has_ids || (p.max_queries <= kShortStep && !has_prompts)) return IdCheck::kByEach;
   const bool prepare_is_first = plan.prepares_by_vector() && !plan.prepares_by_element();
@@ -189,7 +189,7 @@ Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
   const bool hopper = device.hopper && !force_sm80;
   Plan plan;
   plan.split = choose_split(p, hopper);
-  plan_prompts(p, device, hopper, plan);
+  plan_prefill(p, device, hopper, plan);
   plan.split_rows = choose_split_rows(p, plan);
   plan.streaming = choose_streaming(p, device);
 
@@ -205,17 +205,16 @@ Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
 
 Plan make_backward_plan(const GradProblem& problem, const Device& device, bool force_sm80) {
   const Problem& p = problem.forward;
-  const int tile_bytes = kGradTile * width_bucket(widest(p)) * 2;
+  const int tile_bytes = kGradTile * padded_head_dim(widest(p)) * 2;
   const bool fits = fits_tensor_cores(p) && has_aligned_caches(p) && widest(p) <= 256 &&
                     is_aligned({problem.output_grad, problem.query_grad}) &&
-                    4 * tile_bytes < device.block_shared_bytes && p.lengths.batch > 0 &&
-                    p.max_keys > 0;
+                    4 * tile_bytes < device.smem_per_block && p.lengths.batch > 0 && p.max_keys > 0;
   Plan plan;
-  plan.prompt = !fits                          ? PromptKernel::kGeneric
-                : device.hopper && !force_sm80 ? PromptKernel::kSm90
-                                               : PromptKernel::kSm80;
-  plan.prompt_rows = fits ? kGradTile : kGenericRows;
-  plan.prompt_threshold = 0;
+  plan.prefill = !fits                          ? PrefillKernel::kGeneric
+                 : device.hopper && !force_sm80 ? PrefillKernel::kSm90
+                                                : PrefillKernel::kSm80;
+  plan.prefill_rows = fits ? kGradTile : kGenericRows;
+  plan.prefill_threshold = 0;
   plan.heads_per_pass = heads_that_fit_l2(p, device);
   return plan;
 }

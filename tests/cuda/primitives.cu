@@ -6,14 +6,14 @@
 #include <cstdio>
 #include <vector>
 
-#include "cuda/products_sm80.cuh"
-#include "cuda/products_sm90.cuh"
-#include "cuda/tile_loader.cuh"
+#include "cuda/common/gemm_sm80.cuh"
+#include "cuda/common/gemm_sm90.cuh"
+#include "cuda/common/tma_loader.cuh"
 
 using namespace ortops;
 using namespace ortops::cuda;
 
-constexpr int kRows = 64, kKeys = 80, kWidth = 128;
+constexpr int kRows = 64, kKeys = 80, kHeadDim = 128;
 
 __device__ int mismatches;
 
@@ -26,9 +26,9 @@ ORTOPS_DEVICE void expect(bool holds) {
 }
 
 template <int kCount>
-ORTOPS_DEVICE void fill(Tile<kCount, kWidth>& tile, int first_row) {
-  for (int i = threadIdx.x; i < kCount * kWidth / 8; i += blockDim.x) {
-    const int row = i / (kWidth / 8), chunk = i % (kWidth / 8);
+ORTOPS_DEVICE void fill(Tile<kCount, kHeadDim>& tile, int first_row) {
+  for (int i = threadIdx.x; i < kCount * kHeadDim / 8; i += blockDim.x) {
+    const int row = i / (kHeadDim / 8), chunk = i % (kHeadDim / 8);
     store_chunk(tile.at(row, chunk),
                 make_chunk<Half>([&](int c) { return entry(first_row + row, chunk * 8 + c); }));
   }
@@ -48,38 +48,38 @@ ORTOPS_DEVICE void each(float (&c)[kBlocks][4], Visit visit) {
 
 template <bool kWarpgroup>
 __global__ void transposed_product() {
-  __shared__ Tile<kRows, kWidth> a;
-  __shared__ Tile<kKeys, kWidth> b;
+  __shared__ Tile<kRows, kHeadDim> a;
+  __shared__ Tile<kKeys, kHeadDim> b;
   fill(a, 0);
   fill(b, 100);
   float c[1][kKeys / 8][4] = {};
   if constexpr (kWarpgroup) {
-    start_product_transposed<Half>(c[0], a, 0, b);
-    ptx::wait_for_products<0>();
+    issue_qk<Half>(c[0], a, 0, b);
+    ptx::wgmma_wait<0>();
     ptx::pin(c[0]);
   } else {
-    warp_product_transposed<Half>(c, a, threadIdx.x / 32 * 16, b);
+    gemm_qk<Half>(c, a, threadIdx.x / 32 * 16, b);
   }
   each(c[0], [](float value, int row, int key) {
-    for (int k = 0; k < kWidth; ++k) value -= entry(row, k) * entry(100 + key, k);
+    for (int k = 0; k < kHeadDim; ++k) value -= entry(row, k) * entry(100 + key, k);
     expect(value == 0.f);
   });
 }
 
 template <bool kWarpgroup>
 __global__ void plain_product() {
-  __shared__ Tile<kKeys, kWidth> b;
+  __shared__ Tile<kKeys, kHeadDim> b;
   fill(b, 100);
-  float left[kKeys / 8][4], c[1][kWidth / 8][4] = {};
+  float left[kKeys / 8][4], c[1][kHeadDim / 8][4] = {};
   each(left, [](float& value, int row, int key) { value = entry(row, key); });
   uint32_t a[1][kKeys / 16][4];
   Softmax<Half, kKeys>::narrow(left, a[0]);
   if constexpr (kWarpgroup) {
-    start_product<Half>(c[0], a[0], b);
-    ptx::wait_for_products<0>();
+    issue_pv<Half>(c[0], a[0], b);
+    ptx::wgmma_wait<0>();
     ptx::pin(c[0]);
   } else {
-    warp_product<Half>(c, a, b);
+    gemm_pv<Half>(c, a, b);
   }
   each(c[0], [](float value, int row, int channel) {
     for (int k = 0; k < kKeys; ++k) value -= entry(row, k) * entry(100 + k, channel);
@@ -87,20 +87,20 @@ __global__ void plain_product() {
   });
 }
 
-// The copy engine's swizzle is the tile's, and it pads a narrow cache and a short one with zeros.
+// TMA's swizzle is the tile's, and it pads a narrow cache and a short one with zeros.
 constexpr int kCacheWidth = 104, kCacheSlots = 70;
 
 __global__ void box_load(const __grid_constant__ Problem p,
                          const __grid_constant__ CacheMap cache) {
-  __shared__ Tile<kKeys, kWidth> tile;
+  __shared__ Tile<kKeys, kHeadDim> tile;
   __shared__ ptx::Barrier landed;
   if (threadIdx.x == 0) landed.init(1);
   fill(tile, 100);
   if (threadIdx.x < 32)
-    TileLoad<kKeys>(p, cache, Sequence{}, 0, {0, kCacheSlots}, 0).start(tile, 0, landed);
+    TmaLoad<kKeys>(p, cache, Sequence{}, 0, {0, kCacheSlots}, 0).start(tile, 0, landed);
   landed.wait(0);
-  for (int i = threadIdx.x; i < kKeys * kWidth; i += blockDim.x) {
-    const int row = i / kWidth, c = i % kWidth;
+  for (int i = threadIdx.x; i < kKeys * kHeadDim; i += blockDim.x) {
+    const int row = i / kHeadDim, c = i % kHeadDim;
     const float value = reinterpret_cast<Half*>(tile.at(row, c / 8))[c % 8];
     expect(value == (row < kCacheSlots && c < kCacheWidth ? entry(row, c) : 0.f));
   }

@@ -18,7 +18,7 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // The phase then also waits for this many bytes from the copy engine.
+  // The phase then also waits for this many bytes from TMA.
   ORTOPS_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -56,7 +56,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// Orders this thread's shared-memory accesses before those of the copy engine and of wgmma.
+// Orders this thread's shared-memory accesses before those of TMA and of wgmma.
 ORTOPS_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -75,7 +75,7 @@ ORTOPS_DEVICE bool is_elected() {
 
 // What lies outside the tensor arrives as zeros. What is read once is the first to leave L2.
 template <bool kReadOnce>
-ORTOPS_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int x, int y, int z,
+ORTOPS_DEVICE void tma_load(uint32_t target, const CUtensorMap& map, int x, int y, int z,
                             Barrier& landed) {
 #define ORTOPS_LOAD_BOX(HINT, POLICY)                                                              \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" HINT  \
@@ -91,7 +91,7 @@ ORTOPS_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int x, int 
 }
 
 // What lies outside the tensor is left out.
-ORTOPS_DEVICE void store_box(uint32_t source, const CUtensorMap& map, int x, int y, int z) {
+ORTOPS_DEVICE void tma_store(uint32_t source, const CUtensorMap& map, int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
           source),
@@ -99,7 +99,7 @@ ORTOPS_DEVICE void store_box(uint32_t source, const CUtensorMap& map, int x, int
       : "memory");
 }
 
-// Returns when the sources of the thread's `store_box`es may change.
+// Returns when the sources of the thread's `tma_store`es may change.
 ORTOPS_DEVICE void finish_reading_boxes() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

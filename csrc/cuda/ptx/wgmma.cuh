@@ -35,14 +35,12 @@ struct Descriptor {
   }
 };
 
-ORTOPS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+ORTOPS_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-ORTOPS_DEVICE void commit_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+ORTOPS_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-ORTOPS_DEVICE void wait_for_products() {
+ORTOPS_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -97,7 +95,7 @@ ORTOPS_DEVICE void pin(float (&c)[kBlocks][4]) {
 
 // c (+)= a * b^T for 16 channels: the scores of queries a and keys b.
 template <class T, bool kAccumulate, int kBlocks>
-ORTOPS_DEVICE void multiply_transposed(float (&c)[kBlocks][4], Descriptor a, Descriptor b) {
+ORTOPS_DEVICE void wgmma_ss(float (&c)[kBlocks][4], Descriptor a, Descriptor b) {
   static_assert(kBlocks == 8 || kBlocks == 10 || kBlocks == 16);
   ORTOPS_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a.bits()), "l"(b.bits()), "n"(+kAccumulate))
   ORTOPS_WGMMA(80, "%40, %41, %42, 1, 1, 0, 0", "l"(a.bits()), "l"(b.bits()), "n"(+kAccumulate))
@@ -106,7 +104,7 @@ ORTOPS_DEVICE void multiply_transposed(float (&c)[kBlocks][4], Descriptor a, Des
 
 // c += a * b for 16 keys: weights a in registers, and values b.
 template <class T, int kBlocks>
-ORTOPS_DEVICE void multiply(float (&c)[kBlocks][4], const uint32_t (&a)[4], Descriptor b) {
+ORTOPS_DEVICE void wgmma_rs(float (&c)[kBlocks][4], const uint32_t (&a)[4], Descriptor b) {
   static_assert(kBlocks == 8 || kBlocks == 16 || kBlocks == 32);
 #define ORTOPS_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits())
   ORTOPS_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", ORTOPS_INPUTS)
