@@ -73,6 +73,14 @@ if(cuda_choice STREQUAL "OFF")
   message(NOTICE "ortops: building the CPU back end only, since ORTOPS_CUDA is OFF")
 elseif(CMAKE_CUDA_COMPILER)
   message(NOTICE "ortops: building the CPU and CUDA back ends, with ${CMAKE_CUDA_COMPILER}")
+  # Checked first, since an older nvcc would fail CMake's own trials with a less useful message.
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
+  string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" banner "${banner}")
+  set(cuda_version "${CMAKE_MATCH_1}")
+  if(cuda_version VERSION_LESS 12.5)
+    message(FATAL_ERROR "ortops needs nvcc 12.5 or later, but ${CMAKE_CUDA_COMPILER} is version "
+      "'${cuda_version}'. Name a newer one in CUDACXX, or set ORTOPS_CUDA=OFF for a CPU-only build.")
+  endif()
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   # Linked statically, the runtime lets the library load on a machine with no driver.

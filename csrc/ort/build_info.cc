@@ -6,6 +6,7 @@
 
 #ifndef ORTOPS_WITH_CUDA
 #define ORTOPS_CUDA_ARCHITECTURES_TEXT ""
+#define ORTOPS_CUDA_VERSION_TEXT ""
 #endif
 
 namespace ortops::ort {
@@ -31,7 +32,8 @@ std::string signature(const Operator* op) {
 const char* OrtopsBuildInfo() {
   static const std::string info = R"({"version": )" + quoted(ORTOPS_VERSION) +
                                   R"(, "cuda_architectures": )" +
-                                  quoted(ORTOPS_CUDA_ARCHITECTURES_TEXT) + R"(, "cpu_kernels": )" +
+                                  quoted(ORTOPS_CUDA_ARCHITECTURES_TEXT) + R"(, "cuda_version": )" +
+                                  quoted(ORTOPS_CUDA_VERSION_TEXT) + R"(, "cpu_kernels": )" +
                                   quoted(cpu::best_primitives().name) + R"(, "operators": {)" +
                                   joined(kOperators, signature) + "}}";
   return info.c_str();

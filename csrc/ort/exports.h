@@ -13,8 +13,8 @@ ORTOPS_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const Ort
 // Also takes over GroupQueryAttention and PagedAttention in the domain `com.microsoft`.
 ORTOPS_EXPORT OrtStatus* OrtopsRegisterOverride(OrtSessionOptions* options, const OrtApiBase* base);
 
-// JSON: the version, the CUDA architectures built in, the CPU kernels that this machine gets, and
-// the names of every operator's inputs and outputs.
+// JSON: the version, the CUDA architectures and version built in, the CPU kernels that this machine
+// gets, and the names of every operator's inputs and outputs.
 ORTOPS_EXPORT const char* OrtopsBuildInfo();
 
 }  // namespace ortops::ort
