@@ -20,6 +20,7 @@ struct Affine {
 //   dense (B, Nkv, C, D)        b * Nkv * C + j            row            C * row
 //   paged (blocks, bs, Nkv, D)  block * bs + j % bs        Nkv * row      row
 //   ragged (Mk, Nkv * D)        first key of b + j         Nkv * row      row
+//   inputs (B, Sk, Nkv * D)     b * Sk + j                 a token        row
 //
 // A latent V is the view of K with a smaller `width`.
 struct Cache {

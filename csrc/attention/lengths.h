@@ -82,11 +82,13 @@ ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
   uint32_t queries, past, total;
   if (in.layout == Layout::kDense) {
     total = in.last_key[b] + 1u;
-    queries = in.queries ? in.queries[b] : in.first_prompt ? total : in.padded_queries;
-    past = total - queries;
+    // A row with fewer keys than the step has tokens is a first prompt, padded on the right.
+    queries =
+        in.queries ? in.queries[b] : lesser<uint32_t>(in.padded_queries, in.past ? ~0u : total);
+    past = in.past ? in.past[b] : total - queries;
     s.first_token = b * in.padded_queries;
     s.first_slot = b * p.paging.slots_per_sequence;
-    expect(queries <= uint32_t(in.padded_queries), in.queries ? Fault::kQueries : Fault::kTotal);
+    expect(queries <= uint32_t(in.padded_queries), Fault::kQueries);
   } else {
     s.first_token = in.query_offsets[b];
     queries = uint32_t(in.query_offsets[b + 1]) - s.first_token;
@@ -102,7 +104,8 @@ ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
     expect(is_ordered_range(in.query_offsets, b, in.tokens), Fault::kQueryOffsets);
   }
 
-  const bool is_shard = in.keys || in.layout == Layout::kRagged;
+  const bool is_shard =
+      in.layout == Layout::kPaged ? in.keys != nullptr : in.past || in.key_offsets;
   const uint32_t below_zero = is_shard ? kMaxPosition : 0;
   expect(total <= uint32_t(in.total_limit), Fault::kTotal);
   expect(past + below_zero <= kMaxPosition + below_zero, Fault::kPast);

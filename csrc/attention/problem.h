@@ -27,9 +27,8 @@ enum class Layout : uint8_t { kDense, kPaged, kRagged };
 // The operator's length inputs as they came. `sequence_at` in lengths.h reads them.
 struct Lengths {
   Layout layout = Layout::kDense;
-  bool first_prompt = false;  // dense without `queries`: P = 0 and Q = T
-  int batch = 0;              // B
-  int tokens = 0;             // M, or B * S
+  int batch = 0;   // B
+  int tokens = 0;  // M, or B * S
 
   int padded_queries = 0;             // dense: S
   const int32_t* last_key = nullptr;  // dense: T - 1
@@ -37,9 +36,9 @@ struct Lengths {
   int window_rows = 0;                // dense: C of a window-sized cache, else 0
 
   const int32_t* query_offsets = nullptr;  // paged and ragged: (B + 1)
-  const int32_t* past = nullptr;           // paged: P; ragged, optional: the first query's position
-  const int32_t* keys = nullptr;           // paged and read-only: T
-  const int32_t* key_offsets = nullptr;    // ragged: (B + 1)
+  const int32_t* past = nullptr;         // paged: P; otherwise optional: the first query's position
+  const int32_t* keys = nullptr;         // paged and read-only: T
+  const int32_t* key_offsets = nullptr;  // ragged: (B + 1)
 
   // A sequence beyond these is invalid. They follow from shapes: the cache's capacity, the widths
   // of the bias and the key mask, and the rows of a past that is copied.

@@ -25,8 +25,8 @@ std::string position_fault(const Problem& p, int b) {
   const std::string rows = "the " + to_string(p.rotary.rows) + " rows of 'cos_cache'";
   const Lengths& in = p.lengths;
   if (!p.rotary.position_ids) {
-    const bool dense = in.layout == Layout::kDense;
-    return entry(dense ? "seqlens_k" : "past_seqlens", dense ? in.last_key : in.past, b) +
+    const char* starts = in.layout == Layout::kDense ? "query_starts" : "past_seqlens";
+    return (in.past ? entry(starts, in.past, b) : entry("seqlens_k", in.last_key, b)) +
            "; expected the positions of its new tokens to be within " + rows;
   }
   int token = read_lengths(p, b).first_token;
@@ -45,13 +45,17 @@ std::string dense_fault(const Problem& p, int b, Fault fault) {
     return entry("query_seqlens", in.queries, b) + "; expected 0 to the " +
            to_string(in.padded_queries) + " tokens of 'query'";
   }
-  const int queries = in.queries ? in.queries[b] : in.first_prompt ? 0 : in.padded_queries;
-  const int limit = in.first_prompt ? lesser(in.padded_queries, in.total_limit) : in.total_limit;
-  const int64_t most = in.window_rows || in.first_prompt
-                           ? limit
-                           : lesser<int64_t>(limit, int64_t{in.past_limit} + queries);
+  if (in.past && fault == Fault::kPast) {
+    return entry("query_starts", in.past, b) + "; expected a magnitude of at most " +
+           to_string(kMaxPosition);
+  }
+  const int queries = in.queries ? in.queries[b] : in.padded_queries;
+  const int least = in.queries && !in.past ? queries : 0;
+  const int64_t most = in.window_rows
+                           ? in.total_limit
+                           : lesser<int64_t>(in.total_limit, int64_t{in.past_limit} + queries);
   return entry("seqlens_k", in.last_key, b) + "; expected the sequence's length minus one, from " +
-         to_string(queries - 1) + " (its new tokens) to " + to_string(most - 1) +
+         to_string(least - 1) + " to " + to_string(most - 1) +
          " (what 'total_sequence_length', the cache, and any 'attention_bias' or 'key_mask' hold)";
 }
 

@@ -28,13 +28,21 @@ enum In {
   kKNorm,
   kQuerySeqlens,
   kKeyMask,
-  kSpans
+  kSpans,
+  kQueryStarts
 };
 enum Out { kOutput, kPresentKey, kPresentValue, kOutputQk, kLse };
 enum Scores { kNoScores, kScores, kProbabilities };
 
 // Of a quantized cache that has no past to show it.
 Type default_codes(int64_t bit_width) { return bit_width == 4 ? kUInt8 : kInt8; }
+
+// Where a step finds its keys and values.
+enum class Source {
+  kAppended,  // in the cache, after the new ones have joined it
+  kPast,      // in the past alone
+  kInputs,    // in `key` and `value`, where they lie
+};
 
 // The sizes of one step, in rows.
 struct Step {
@@ -44,7 +52,7 @@ struct Step {
   int past_rows;     // C
   int present_rows;  // max(C, total), or C of a window-sized cache
   int working_rows;  // of the buffer that the kernels see
-  bool shared_kv;    // nothing is appended
+  Source source;
 };
 
 // The buffers of K or of V.
@@ -85,8 +93,8 @@ class GroupQueryAttention final : public Kernel {
     const Format key_format = read_format(sides[0].past, key_storage_, query.type);
     const Format value_format = read_format(sides[1].past, value_storage_, query.type);
 
-    const bool shared_kv = lower_activations(p, run, query, has_past, sides[1].past, value_format);
-    const Step step = read_step(run, query, has_past, sides[0].past, shared_kv);
+    const Source source = lower_activations(p, run, query, sides[1].past, has_past, value_format);
+    const Step step = read_step(run, query, has_past, sides[0].past, source);
     p.key = key_storage_.view(key_format, p.kv_heads, p.head_size, run.input(kKScale));
     p.value = value_storage_.view(value_format, p.kv_heads, p.value_size, run.input(kVScale));
     for (Side& side : sides) {
@@ -101,8 +109,14 @@ class GroupQueryAttention final : public Kernel {
     run.backend().check(p);
 
     lower_outputs(p, run, query, step);
-    for (Side& side : sides) claim_present(p, run, side, step);
-    for (Side& side : sides) open_cache(p, run, side, step);
+    if (source == Source::kInputs) {
+      read_in_place(p.new_key, p.key);
+      read_in_place(p.new_value, p.value);
+    } else {
+      for (Side& side : sides) claim_present(p, run, side, step);
+      for (Side& side : sides) open_cache(p, run, side, step);
+    }
+    if (source != Source::kAppended) p.new_key = p.new_value = {};
     if (p.lengths.tokens > 0) run.backend().attend(p, run);
     if (!windowed_) return;
     for (const Side& side : sides) {
@@ -126,43 +140,80 @@ class GroupQueryAttention final : public Kernel {
     return format;
   }
 
-  // Returns whether K and V are shared with another layer.
-  bool lower_activations(Problem& p, Run& run, const Tensor& query, bool has_past,
-                         const Tensor& past_value, Format value_format) const {
+  Source lower_activations(Problem& p, Run& run, const Tensor& query, const Tensor& past_value,
+                           bool has_past, Format value_format) const {
     const Tensor key = run.input(kKey), value = run.input(kValue);
+    const bool gated = prologue_.gated;
     expect_pair(key, value);
-    if (!key) {
-      const int64_t even = even_packed_size(settings_, prologue_.gated, query.shape.last());
-      lower_packed(p, settings_, prologue_.gated, query,
+    if (run.input(kQueryStarts)) return lower_read_only(p, run, query, has_past, value_format);
+    if (key) {
+      const bool shared_kv = query.shape[1] > 0 && key.shape.matches({kAny, 0, kAny});
+      lower_separate(p, settings_, gated, query, key, value,
+                     {query.shape[0], shared_kv ? 0 : query.shape[1]});
+      if (shared_kv) return Source::kPast;
+    } else {
+      const int64_t even = even_packed_size(settings_, gated, query.shape.last());
+      lower_packed(p, settings_, gated, query,
                    has_past ? value_size_in(past_value, value_format, even) : 0);
-      return false;
     }
-    const bool shared_kv = query.shape[1] > 0 && key.shape.matches({kAny, 0, kAny});
-    lower_separate(p, settings_, prologue_.gated, query, key, value,
-                   {query.shape[0], shared_kv ? 0 : query.shape[1]});
-    if (shared_kv) p.new_key = p.new_value = {};
-    return shared_kv;
+    const bool changes_kv = prologue_.do_rotary || run.input(kKNorm) || is_quantized();
+    return has_past || has_present(run) || changes_kv ? Source::kAppended : Source::kInputs;
+  }
+
+  Source lower_read_only(Problem& p, Run& run, const Tensor& query, bool has_past,
+                         Format value_format) const {
+    constexpr const char* kWhen = "when 'query_starts' makes the node read-only";
+    const Tensor key = run.input(kKey), past_value = run.input(kPastValue);
+    require(!has_present(run), "the node must have no present outputs ", kWhen);
+    require(bool(key) != has_past, "expected either 'key' and 'value' or a past ", kWhen);
+    run.input(kKNorm).expect_absent(kWhen);
+    if (has_past) {
+      const int64_t size = query_head_size(settings_, prologue_.gated, query);
+      settings_.set_sizes(p, size, query, value_size_in(past_value, value_format, size),
+                          past_value);
+      lower_query(p, query, prologue_.gated);
+      return Source::kPast;
+    }
+    require(!is_quantized(), "attributes 'k_quant_type' and 'v_quant_type' need a past ", kWhen);
+    key.expect_shape({query.shape[0], kAny, kAny}, "(batch, keys, kv_num_heads * head size)");
+    lower_separate(p, settings_, prologue_.gated, query, key, run.input(kValue),
+                   {query.shape[0], key.shape[1]});
+    return Source::kInputs;
+  }
+
+  bool is_quantized() const { return key_storage_.is_quantized() || value_storage_.is_quantized(); }
+
+  static bool has_present(const Run& run) {
+    return run.has_output(kPresentKey) || run.has_output(kPresentValue);
   }
 
   Step read_step(Run& run, const Tensor& query, bool has_past, const Tensor& past_key,
-                 bool shared_kv) const {
+                 Source source) const {
     const Tensor length = run.input(kTotal);
     length.expect_type({kInt32});
     if (length.shape.rank != 0) length.expect_shape({1}, "a scalar, or one element");
     const int batch = query.extent(0), queries = query.extent(1), total = *length.as<int32_t>();
     const int rows = has_past ? past_key.extent(2) : 0;
-    const int least = batch > 0 && queries > 0;
+    const bool read_only = bool(run.input(kQueryStarts));
+    const int least = batch > 0 && queries > 0 && !read_only;
     require(least <= total && total <= kMaxPosition, "input 'total_sequence_length' is ", total,
             "; expected ", least, " to ", kMaxPosition);
 
     if (windowed_) {
-      require(!shared_kv, "input 'key' has no tokens; a sliding_window_cache needs new K and V");
+      require(source != Source::kPast,
+              "input 'key' has no tokens; a sliding_window_cache needs new K and V");
       require(
           rows >= settings_.mask.left, "input 'past_key' has ", rows,
           " rows; a sliding_window_cache needs at least local_window_size = ", settings_.mask.left);
-      return {batch, queries, total, rows, rows, rows + queries, false};
+      return {batch, queries, total, rows, rows, rows + queries, source};
     }
-    if (shared_kv) {
+    if (read_only && source == Source::kInputs) {
+      const int keys = run.input(kKey).extent(1);
+      require(total <= keys, "input 'total_sequence_length' is ", total, "; expected at most the ",
+              keys, " tokens of 'key'");
+      return {batch, queries, total, 0, keys, keys, source};
+    }
+    if (source == Source::kPast) {
       require(total <= rows, "input 'total_sequence_length' is ", total,
               "; with no new 'key' (shared KV), expected at most the ", rows,
               " rows of 'past_key'");
@@ -171,8 +222,10 @@ class GroupQueryAttention final : public Kernel {
             "input 'total_sequence_length' is ", total, "; expected at most the ", rows,
             " rows of 'past_key' (a preallocated cache), or those plus the new tokens, ",
             rows + queries, " (a growing one)");
-    const int present_rows = std::max(rows, total);
-    return {batch, queries, total, rows, present_rows, present_rows, shared_kv};
+    const int present_rows =
+        source == Source::kInputs ? std::min(queries, total) : std::max(rows, total);
+    const int working_rows = source == Source::kInputs ? queries : present_rows;
+    return {batch, queries, total, rows, present_rows, working_rows, source};
   }
 
   void lower_lengths(Problem& p, Run& run, const Step& step) const {
@@ -182,7 +235,6 @@ class GroupQueryAttention final : public Kernel {
     if (!last_key.shape.matches({step.batch, 1})) last_key.expect_shape({step.batch}, "(batch)");
     if (queries) lengths.queries = queries.expect(kInt32, {step.batch}, "(batch)").as<int32_t>();
     lengths.layout = Layout::kDense;
-    lengths.first_prompt = !queries && step.total == step.queries;
     lengths.batch = step.batch;
     lengths.tokens = narrow_count(int64_t{step.batch} * step.queries, kMaxPosition, "query tokens");
     lengths.padded_queries = step.queries;
@@ -190,11 +242,17 @@ class GroupQueryAttention final : public Kernel {
     lengths.window_rows = windowed_ ? step.past_rows : 0;
     // Not `total` where the buffer is longer: a CUDA graph replays with the total of its capture.
     lengths.total_limit = windowed_ ? step.total : step.present_rows;
-    lengths.past_limit = step.past_rows;
+    if (const Tensor starts = run.input(kQueryStarts)) {
+      lengths.past = starts.expect(kInt32, {step.batch}, "(batch)").as<int32_t>();
+    } else {
+      lengths.past_limit = step.past_rows;
+      // A first prompt sees only itself, however large its cache is.
+      if (!queries && step.total == step.queries) lengths.total_limit = step.total;
+    }
 
     const char* what = "cache rows (batch * kv_num_heads * rows)";
-    p.paging.slots_per_sequence =
-        narrow_count(int64_t{p.kv_heads} * step.working_rows, INT_MAX, what);
+    const int64_t heads = step.source == Source::kInputs ? 1 : p.kv_heads;
+    p.paging.slots_per_sequence = narrow_count(heads * step.working_rows, INT_MAX, what);
     p.paging.slots = narrow_count(int64_t{step.batch} * p.paging.slots_per_sequence, INT_MAX, what);
     p.max_queries = step.queries;
   }
@@ -203,7 +261,7 @@ class GroupQueryAttention final : public Kernel {
     const Tensor cos = run.input(kCos), position_ids = run.input(kPositionIds);
     prologue_.lower_norms(p, type, run.input(kQNorm), run.input(kKNorm));
     prologue_.lower_rotary(p, type, cos, run.input(kSin), position_ids, {step.batch, step.queries});
-    require(!prologue_.do_rotary || position_ids || p.rotary.rows >= step.total,
+    require(!prologue_.do_rotary || position_ids || p.lengths.past || p.rotary.rows >= step.total,
             "input 'cos_cache' has shape ", cos.shape,
             "; expected at least total_sequence_length = ", step.total, " rows");
   }
@@ -228,8 +286,7 @@ class GroupQueryAttention final : public Kernel {
       p.bias = score_tensor(bias.data, expected);
     }
     if (p.bias.data || scores_ != kNoScores) limit = std::min(limit, step.total);
-    // A first prompt sees only itself, however large its cache is.
-    p.max_keys = std::min(limit, p.lengths.first_prompt ? step.queries : step.working_rows);
+    p.max_keys = std::min(limit, step.working_rows);
   }
 
   static ScoreTensor score_tensor(void* data, const Shape& shape) {
@@ -260,13 +317,19 @@ class GroupQueryAttention final : public Kernel {
             side.past.name, "', which has ", step.past_rows, " rows; it needs ", step.present_rows);
   }
 
+  static void read_in_place(const Tokens& tokens, Cache& cache) {
+    cache.data = static_cast<uint8_t*>(tokens.data);
+    cache.slot_stride = bytes_of(cache.format, tokens.token_stride);
+    cache.head_stride = bytes_of(cache.format, tokens.head_stride);
+  }
+
   // Picks the buffer that the kernels work on, and brings the past there.
   void open_cache(const Problem& p, Run& run, Side& side, const Step& step) const {
     Cache& cache = side.cache;
     cache.slot_stride = bytes_of(cache.format, cache.width);
     cache.head_stride = cache.slot_stride * step.working_rows;
     void* working = side.present;
-    if (!working && step.shared_kv) working = side.past.data;
+    if (!working && step.source == Source::kPast) working = side.past.data;
     if (!working || windowed_) working = run.scratch(p.paging.slots * cache.slot_stride);
     cache.data = static_cast<uint8_t*>(working);
     if (working != side.past.data || step.past_rows == 0) {
@@ -298,7 +361,8 @@ void infer(const Inference& graph) {
   const int64_t heads = graph.integer("num_heads", kAny);
   const int64_t kv_heads = graph.integer("kv_num_heads", kAny);
 
-  const Dimension head_size = infer_head_size(graph, query.shape[2], !value);
+  const Dimension head_size =
+      infer_head_size(graph, query.shape[2], !value && !graph.input(kQueryStarts, 1));
   const Dimension sizes[] = {head_size, infer_value_size(graph, value, pasts[1], head_size)};
   graph.set_output(kOutput, {type, {batch, tokens, sizes[1] * heads}});
 
@@ -341,7 +405,8 @@ const Operator kGroupQueryAttention = {
      {"k_norm_weight"},
      {"query_seqlens"},
      {"key_mask"},
-     {"bidirectional_spans"}},
+     {"bidirectional_spans"},
+     {"query_starts"}},
     {"output", "present_key", "present_value", "output_qk", "lse"},
     create<GroupQueryAttention>,
     infer,

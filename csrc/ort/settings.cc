@@ -67,6 +67,13 @@ PrologueSettings::PrologueSettings(const Node& node, const char* offset_name)
   key_norm.epsilon = node.non_negative("k_norm_epsilon", epsilon);
   query_norm.shift = key_norm.shift = node.number("qk_norm_shift", 0.f);
 
+  // onnxruntime-genai's builder can write these. Ignoring one would give wrong results.
+  for (const char* name : {"qk_rotation", "v_rotation"}) {
+    const std::string rotation = node.text(name, "NONE");
+    require(rotation == "NONE", "attribute '", name, "' is '", rotation,
+            "'; ortops does not rotate the cache's channels, so it accepts only 'NONE'");
+  }
+
   rotary.interleaved = node.flag("rotary_interleaved", false);
   if (offset_name) rotary.offset = node.integer(offset_name, 0, 0, kMaxHeadSize);
   rotary.sections_interleaved = node.flag("mrope_interleaved", false);

@@ -24,6 +24,7 @@ def group_query_attention(
     query_seqlens: Array | None = None,
     key_mask: Array | None = None,
     bidirectional_spans: Array | None = None,
+    query_starts: Array | None = None,
     causal: int = 1,
     sliding_window_cache: int = 0,
     smooth_softmax: int = -1,
@@ -37,15 +38,21 @@ def group_query_attention(
     if smooth_softmax == 1 and shared.get("head_sink") is None:
         shared["head_sink"] = np.zeros(shared["num_heads"])
     op = Attention(is_causal=causal, **shared)
-    q, gate, k, v = op.split(query, key, value, packed=key is None)
+    read_only = query_starts is not None
+    q, gate, k, v = op.split(query, key, value, packed=key is None and not read_only)
+    if read_only:  # K and V become a past to which nothing is appended
+        if k is not None and v is not None:
+            past_key, past_value = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        k = v = q[:, :0]
     assert k is not None and v is not None, "key and value come as a pair"
     batch, width, heads, _ = q.shape
     total = int(np.asarray(total_sequence_length).item())
 
     ends = seqlens_k.reshape(-1).astype(np.int64) + 1
-    counts = np.full(batch, width) if query_seqlens is None else query_seqlens
-    if query_seqlens is None and total == width:  # a first prompt, padded on the right
-        counts = ends
+    counts = query_seqlens
+    if counts is None:  # a row shorter than the step is a first prompt, padded on the right
+        counts = np.full(batch, width) if read_only else np.minimum(ends, width)
+    starts = ends - counts if query_starts is None else query_starts
 
     def open_cache(
         past: Array | None, new: Array, quant_type: str, scale: Array | None
@@ -67,15 +74,18 @@ def group_query_attention(
 
     def append(cache: Array, storage: Format, new: Array, end: int) -> Array:
         """Add `new` to one row's cache, and return the values that this step can attend to."""
+        if read_only:
+            return storage.decode((cache[:end],), op.round)
         rows = np.concatenate([cache[: held(end - len(new))], storage.encode(new)[0]])
         cache[: held(end)] = rows[len(rows) - held(end) :]
         return storage.decode((rows,), op.round)
 
-    output = np.zeros((batch, width, heads, v.shape[-1]))
+    value_size = v_format.decode((v_cache[:, :0],), op.round).shape[-1]
+    output = np.zeros((batch, width, heads, value_size))
     lse = np.full((batch, width, heads), -np.inf)
     output_qk = np.zeros((batch, heads, width, total if qk_output else 0))
     for b, (count, end) in enumerate(zip(counts.tolist(), ends.tolist(), strict=True)):
-        positions = np.arange(end - count, end)
+        positions = starts[b] + np.arange(count)
         turns = positions if position_ids is None else position_ids[..., b, :count]
         new_k = op.prepare_key(k[b, :count], turns) if k.shape[1] else k[b]
         keys = append(k_cache[b], k_format, new_k, end)

@@ -164,7 +164,7 @@ class _Dense(_Builder):
             if case.key_mask == "holes":
                 shown &= self.rng.random(shown.shape) < 0.8
             self.inputs["key_mask"] = shown
-        if case.key_mask and not case.cache:
+        if case.key_mask and not case.cache and not case.cross:
             new = np.minimum(case.pasts[:, None] + np.arange(width), total - 1)
             for name in ("key", "value"):
                 self.poison(self.inputs[name], ~np.take_along_axis(shown, new, axis=1))
@@ -172,6 +172,8 @@ class _Dense(_Builder):
 
         if case.shared_kv:
             self.inputs |= {name: self.inputs[name][:, :0] for name in ("key", "value")}
+        if case.cross:
+            self.make_read_only()
         if case.bias:
             self.add_bias(batch, width, total)
         if case.qk_output:
@@ -181,17 +183,27 @@ class _Dense(_Builder):
             sliding_window_cache=int(case.window_rows > 0),
             kv_cache_bit_width=case.cache and (4 if case.cache == "int4" else 8),
         )
-        self.add_shared_features((batch, width), total)
+        self.add_shared_features((batch, width), (case.pasts + case.counts).max(initial=total))
         in_place = case.buffers == "in_place"
         return Node("GroupQueryAttention", self.inputs, self.attributes, self.outputs, in_place)
+
+    def make_read_only(self):
+        self.inputs["query_starts"] = self.case.pasts
+        for name in ("key", "value"):
+            del self.inputs[name], self.outputs[f"present_{name}"]
+            if self.case.cross == "inputs":
+                past = self.inputs.pop(f"past_{name}").swapaxes(1, 2)
+                self.inputs[name] = past.reshape(*past.shape[:2], -1).copy()
 
     def sizes(self, width):
         """The rows of the past, and the input total_sequence_length."""
         case, past = self.case, int(self.case.pasts.max(initial=0))
-        grows = case.buffers in ("growing", "no_past")
+        if case.cross:
+            return self.longest + 3 * (not case.tight), self.longest
+        grows = case.buffers in ("growing", "no_past", "none")
         rows = past if grows else past + width + 3
         total = past + width if grows or case.tight else rows
-        if not case.query_seqlens and past == 0:
+        if not case.query_seqlens and past == 0 and not case.at_capacity:
             total = width  # a first prompt
         return case.window_rows or rows, total
 
@@ -199,16 +211,16 @@ class _Dense(_Builder):
         case = self.case
         for side, name in zip("kv", ("key", "value")):
             (past,) = self.random_cache(side, len(case.lengths), rows)
-            for b, length in enumerate(case.totals if case.shared_kv else case.pasts):
+            for b, length in enumerate(case.totals if case.shared_kv or case.cross else case.pasts):
                 held = rows_held(length, rows, case.window)
                 positions = np.arange(length - held, length)
                 unseen = np.ones(rows, bool)
                 unseen[:held] = self.hidden_from_all(b, positions) | ~shown[b, positions]
                 self.poison(past[b], unseen)
             past = np.ascontiguousarray(past.swapaxes(1, 2))
-            if case.buffers != "no_past":
+            if case.buffers not in ("no_past", "none"):
                 self.inputs[f"past_{name}"] = past
-            if case.buffers != "no_present":
+            if case.buffers not in ("no_present", "none"):
                 shape = (*past.shape[:2], case.window_rows or max(rows, total), past.shape[3])
                 self.outputs[f"present_{name}"] = shape, past.dtype
 

@@ -51,13 +51,15 @@ class Case:
     group: int = 32
     v_group: tuple = ()  # V's own (format, group size)
     params: str = "fp16"
-    buffers: str = "in_place"  # or "separate"; for dense "growing", "no_past" and "no_present"
+    buffers: str = "in_place"  # or "separate"; dense: "growing", "no_past", "no_present", "none"
     tight: bool = False  # bounds on the host (total length, metadata) are exact
 
     # Dense only
     query_seqlens: bool = True
+    at_capacity: bool = False  # a first prompt gives the cache's rows as the total length
     padding: int = 0  # tokens after the longest sequence
     shared_kv: bool = False
+    cross: str = ""  # read-only, on "inputs" or on the "past"; `keys` may give T
     window_rows: int = 0  # rows of a window-sized cache
     key_mask: str = ""  # "left" or "holes"
     bias: str = ""  # the axes that it does not broadcast over, of "bnsk"

@@ -179,7 +179,7 @@ def mismatches(case, node, results):
         node = node.with_inputs(query=wide(node.inputs["query"]))
     exact = node.reference()
     found = list(_cache_mismatches(case, node, results, exact))
-    if case.cache and not (case.read_only or case.shared_kv or case.window_rows):
+    if case.cache and not (case.read_only or case.shared_kv or case.cross or case.window_rows):
         # A code that fell on the other side is no error of the attention: use the kernel's codes.
         node = _reading(case, node, exact | results)
         exact = node.reference()

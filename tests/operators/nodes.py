@@ -13,7 +13,7 @@ SIGNATURES = {
     "GroupQueryAttention": (
         "query key value past_key past_value seqlens_k total_sequence_length cos_cache sin_cache "
         "position_ids attention_bias head_sink k_scale v_scale q_norm_weight k_norm_weight "
-        "query_seqlens key_mask bidirectional_spans",
+        "query_seqlens key_mask bidirectional_spans query_starts",
         "output present_key present_value output_qk lse",
     ),
     "PagedAttention": (

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from operators.builders import POSITION_ROWS, build, gradient_node, offsets
-from operators.cases import Case
-from operators.checks import assert_same_bits, mismatches
+from operators.cases import Case, prompts
+from operators.checks import assert_same_bits, check, mismatches
 from operators.nodes import CACHES, Binding
 
 HUGE, LOWEST = 2**31 - 1, -(2**31)
@@ -45,8 +45,9 @@ def faults(case, node):
     bad = {}
     if case.layout == "dense":
         beyond = int(inputs["total_sequence_length"])
-        bad["seqlens_k"] = (-2, LOWEST, case.counts[1] - 2, beyond, HUGE)
+        bad["seqlens_k"] = (-2, LOWEST, beyond, HUGE)
         if case.query_seqlens:
+            bad["seqlens_k"] += (case.counts[1] - 2,)
             bad["query_seqlens"] = (-1, LOWEST, case.counts.max() + 1, HUGE)
     elif case.layout == "paged":
         capacity = inputs["block_table"].shape[1] * case.block
@@ -161,6 +162,22 @@ def test_the_ids_of_padding_may_be_anything(longest, device):
     ids[:, 0, 10:] = np.resize([-1, POSITION_ROWS, 2**32], longest - 10)
     results = node.with_inputs(position_ids=ids).run(device)
     assert_same_bits(results, node.run(device), f"padded to {longest}")
+
+
+@pytest.mark.parametrize("lengths", [prompts(6, 4), prompts(150, 1, 77)], ids=["short", "long"])
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_right_padded_prompts_may_give_the_capacity_as_the_total(lengths, dtype, device):
+    """onnxruntime-genai sends these under CUDA graphs."""
+    check(Case("dense", lengths, dtype, rotary=32, query_seqlens=False, at_capacity=True), device)
+
+
+@pytest.mark.parametrize("layout", ["dense", "paged"])
+@pytest.mark.parametrize("name", ["qk_rotation", "v_rotation"])
+def test_a_rotated_cache_is_refused(layout, name, device):
+    node = build(Case(layout, SHORT))
+    assert node.with_attributes(**{name: "NONE"}).run(device)["output"].any()
+    with pytest.raises(Exception, match=f"'{name}' is 'HADAMARD'"):
+        node.with_attributes(**{name: "HADAMARD"}).run(device)
 
 
 def backward_of(case):
