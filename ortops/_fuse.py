@@ -8,17 +8,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortops._errors import OrtopsError
+from ortops._model.folder import ModelFolder
+from ortops._model.staging import staged_model
 from ortops._report import Report
-from ortops.passes.adopt import adopt_nodes, adopted_growing_reason, has_cache
-from ortops.passes.attention.fuse import fuse_attention
+from ortops._runtime.schemas import refuse_unknown_attributes
+from ortops.passes.adopt import AdoptNodesPass
+from ortops.passes.attention.fuse import FuseAttentionPass
 from ortops.passes.graph import files
 from ortops.passes.graph.flow import OURS, STOCK, Unproven
+from ortops.passes.norms import FuseNormsPass
+from ortops.passes.outcome import IN_PLACE, Outcome, RequireFusedPass
+from ortops.passes.pack_qkv import PackQkvPass
 from ortops.passes.paged.cache import FORMAT_BITS, CacheFormat
-from ortops.passes.paged.convert import convert_to_paged
+from ortops.passes.paged.convert import PagedPass
+from ortops.passes.sequences import SliceSequencesPass
 
+# Functions of this domain stand in for kernels that a device lacks, so they must keep their names.
+_FALLBACKS = "ortops.fallback"
 KV_CACHE_FORMATS = tuple(FORMAT_BITS)
 
 
@@ -32,6 +42,8 @@ def fuse(
     block_size: int = 16,
     kv_cache: str | None = None,
     last_token_logits: bool = False,
+    norms: bool = False,
+    pack_qkv: bool = False,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Report:
     """Replace each attention block of an ONNX model with one node that gives the same results.
@@ -39,59 +51,75 @@ def fuse(
     Args:
         source: An ONNX file, or a folder that holds one. It is never changed.
         destination: The file to write, or a folder for `model.onnx`. External weights go beside
-            it, with `.data` added to its name.
+            it, with `.data` added to its name, and so do a folder's tokenizer and configuration.
         target: The domain of the new nodes. `com.microsoft` nodes need no ortops library.
         strict: Fail, and write nothing, if any block is left unfused.
         paged: Write a PagedAttention model over packed tokens.
         block_size: Tokens in each block of the paged cache.
         kv_cache: A group-quantized format for the paged cache, such as `uint4`.
         last_token_logits: Have the paged model compute logits for each sequence's last token only.
+        norms: Also apply onnxscript's fusions of norms and activations.
+        pack_qkv: Also merge the Q, K and V projections of each block into one product.
         progress: Called with a stage ("fusing" or "writing"), the work done and the whole of it.
 
     Raises:
         OrtopsError: A file or an option is wrong, or the model cannot be converted as asked.
     """
     _check_options(target, paged, block_size, kv_cache, last_token_logits)
+    if pack_qkv and target != OURS:
+        raise OrtopsError(f"pack_qkv needs the target '{OURS}'")
     advance = progress or (lambda stage, done, total: None)
+    outcome = Outcome()
+    passes: list[ir.passes.PassBase] = [
+        AdoptNodesPass(target, outcome),
+        FuseAttentionPass(target, outcome, functools.partial(advance, "fusing"), paged),
+    ]
+    if strict or paged:
+        passes.append(RequireFusedPass(outcome))
+    if paged:
+        passes.append(PagedPass(CacheFormat(block_size, kv_cache), last_token_logits, outcome))
+    if norms:
+        passes.append(FuseNormsPass(outcome))
+    if pack_qkv:
+        passes.append(PackQkvPass(outcome))
+
     try:
-        origin, path = files.find_model(Path(source)), files.output_path(Path(destination))
-        model = files.load(origin)
-        _refuse_overwrite({origin, *files.data_files(model)}, path)
-        if model.functions:
-            InlinePass()(model)
-
-        blocks, changed = adopt_nodes(model, target)
-        outcome = fuse_attention(model, target, functools.partial(advance, "fusing"), paged)
-        rewritten = any(block.fused for block in outcome.blocks)
-        changed |= rewritten
-        blocks += outcome.blocks
-        if not rewritten and any(block.fused for block in blocks):
-            outcome.settle_cache(adopted_growing_reason(model, blocks), has_cache(model))
-        left = [block for block in blocks if not block.fused]
-        if (strict or paged) and (left or not blocks):
-            cause = "it has no attention block"
-            if left:
-                count = f"{len(left)} of {len(blocks)} attention blocks cannot be fused"
-                cause = f"{count}; '{left[0].name}' because {left[0].reason}"
-            raise OrtopsError(f"{origin}: {cause}")
-
-        if paged:
-            cache = CacheFormat(block_size, kv_cache)
-            try:
-                outcome.notes = convert_to_paged(model, cache, last_token_logits)
-            except Unproven as reason:
-                raise OrtopsError(f"{origin} cannot become a paged model: {reason}") from reason
-            outcome.in_place = changed = True
-        if changed:
-            model.metadata_props["ortops.in_place"] = str(int(outcome.in_place))
-        else:
-            del model
-            model = files.load(origin)
-        files.save(model, path, functools.partial(advance, "writing"))
+        folder, path = ModelFolder(Path(source)), files.output_path(Path(destination))
+        model = files.load(folder.graph)
+        _refuse_overwrite({folder.graph, *files.data_files(model)}, path)
+        with staged_model(path, folder) as draft:
+            if _run(model, passes):
+                model.metadata_props[IN_PLACE] = str(int(outcome.in_place))
+            else:  # a model in which nothing is fused is written as it came
+                del model
+                model = files.load(folder.graph)
+            files.save(model, draft, functools.partial(advance, "writing"))
+    except Unproven as reason:
+        raise OrtopsError(f"{folder.graph}: {reason}") from reason
     except OSError as error:
         raise OrtopsError(f"{error.filename or destination}: {error.strerror or error}") from error
-    notes = tuple(outcome.notes)
-    return Report(origin, path, target, paged, outcome.in_place, tuple(blocks), notes)
+    return Report(
+        folder.graph,
+        path,
+        target,
+        paged,
+        outcome.in_place,
+        tuple(outcome.blocks),
+        tuple(outcome.notes),
+        outcome.norm_fusions,
+        outcome.packed_projections,
+    )
+
+
+def _run(model: ir.Model, passes: list[ir.passes.PassBase]) -> bool:
+    """Bring the model into the form that the passes expect, run them, and say if any changed it."""
+    refuse_unknown_attributes(model)
+    files.inline_small_tensors(model)
+    if model.functions:
+        InlinePass(criteria=lambda function: function.domain != _FALLBACKS)(model)
+    SliceSequencesPass()(model)
+    results = [pass_(model) for pass_ in passes]
+    return any(result.modified for result in results)
 
 
 def _check_options(

@@ -33,6 +33,10 @@ class Report:
     """Whether past and present may be bound to one preallocated buffer."""
     blocks: tuple[BlockReport, ...]
     notes: tuple[str, ...] = ()
+    norm_fusions: int = 0
+    """How many fusions `norms` made."""
+    packed_projections: int = 0
+    """In how many blocks `pack_qkv` merged the projections."""
 
     @property
     def fused(self) -> int:

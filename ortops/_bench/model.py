@@ -19,7 +19,6 @@ from ortops._generate.cache import present_name
 from ortops._model.folders import cache_folder, staged
 from ortops._runtime.device import open_session, quiet_options
 from ortops._runtime.library import register
-from ortops.passes.refine import fuse_norms, pack_qkv
 
 MODEL_PEERS = ("exported", "onnxscript", "ours", "ours-no-graph", "ours-paged", "ours-qkv")
 _BLOCK_SIZE = 16
@@ -180,10 +179,15 @@ def _model_file(model: Llama, peer: str, device: str, scratch: Path) -> Path:
             raise OrtopsError(f"onnxscript fused {fusions['gqa']} of {model.layers} layers")
         ir.save(optimized, path)
     else:
-        ortops.fuse(exported, path, strict=True, paged=peer == "ours-paged", block_size=_BLOCK_SIZE)
-        fuse_norms(path)
-        if peer == "ours-qkv":
-            pack_qkv(path)
+        ortops.fuse(
+            exported,
+            path,
+            strict=True,
+            paged=peer == "ours-paged",
+            block_size=_BLOCK_SIZE,
+            norms=True,
+            pack_qkv=peer == "ours-qkv",
+        )
     return path
 
 

@@ -32,18 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ortops._export.export import require_packages
     from ortops._fuse import fuse
-    from ortops._model.folders import copy_companions
     from ortops._progress import fusion_progress
-    from ortops.passes.refine import fuse_norms, pack_qkv
 
     if not args.paged and (args.block_size or args.kv_cache or args.last_token_logits):
         raise OrtopsError("--block-size, --kv-cache and --last-token-logits need --paged")
     if args.pack_qkv and args.target != "ortops":
         raise OrtopsError("--pack-qkv needs the target 'ortops'")
-    if args.norms:
-        require_packages("export", "onnxscript")
     with fusion_progress() as progress:
         report = fuse(
             args.source,
@@ -54,13 +49,12 @@ def run(args: argparse.Namespace) -> None:
             block_size=args.block_size or 16,
             kv_cache=args.kv_cache,
             last_token_logits=args.last_token_logits,
+            norms=args.norms,
+            pack_qkv=args.pack_qkv,
             progress=progress,
         )
-    written = Path(report.destination)
-    if args.source.is_dir():
-        copy_companions(args.source, written.parent)
     print(report.to_json() if args.json else report)
     if args.norms:
-        print(f"onnxscript made {fuse_norms(written)} fusions more", file=sys.stderr)
+        print(f"onnxscript made {report.norm_fusions} fusions more", file=sys.stderr)
     if args.pack_qkv:
-        print(f"{pack_qkv(written)} blocks project Q, K and V at once", file=sys.stderr)
+        print(f"{report.packed_projections} blocks project Q, K and V at once", file=sys.stderr)

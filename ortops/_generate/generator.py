@@ -23,9 +23,9 @@ from ortops._generate.runner import (
 )
 from ortops._generate.sampling import Sampling, draw
 from ortops._generate.text import Tokenizer
+from ortops._model.folder import ModelFolder
 from ortops._model.folders import read_json
 from ortops._runtime.device import choose_device
-from ortops.passes.graph.files import find_model
 
 CACHE_TOKENS = 16384
 MAX_NEW_TOKENS = 128
@@ -90,7 +90,7 @@ class Generator:
             cache_tokens=cache_tokens, max_batch=max_batch, max_step_tokens=max_step_tokens
         )
         self.device: str = choose_device(device)
-        path = find_model(Path(model))
+        path = ModelFolder(Path(model)).graph
         folder = path.parent.absolute()
         graph = load_graph(path)
         self._vocabulary = vocabulary_size(graph)

@@ -1,5 +1,6 @@
 """From whatever the user names to a model that the generator runs well, converted only once."""
 
+import functools
 import hashlib
 import importlib.util
 import re
@@ -12,10 +13,9 @@ from ortops._errors import OrtopsError
 from ortops._export.export import export
 from ortops._fuse import fuse
 from ortops._generate.runner import is_paged, load_graph
+from ortops._model.folder import ModelFolder
 from ortops._model.folders import cache_folder, copy_companions, staged
 from ortops._progress import fusion_progress
-from ortops.passes.graph.files import find_model
-from ortops.passes.refine import fuse_norms, pack_qkv
 
 
 def prepare(name: str, dtype: str | None) -> Path:
@@ -24,7 +24,7 @@ def prepare(name: str, dtype: str | None) -> Path:
     if _means_onnx(source):
         if dtype:
             raise OrtopsError(f"--dtype applies to an export, and {name} is already an ONNX model")
-        return _prepare_onnx(find_model(source))
+        return _prepare_onnx(ModelFolder(source).graph)
     dtype = dtype or "float32"
     identity = _fingerprint(source) if source.is_dir() else name
     cached = _cache_entry(source.resolve().name, f"{identity} {dtype}")
@@ -51,19 +51,16 @@ def _prepare_onnx(path: Path) -> Path:
 
 def _convert(source: Path, folder: Path) -> None:
     destination = folder / "model.onnx"
+    norms = importlib.util.find_spec("onnxscript") is not None
+    convert = functools.partial(fuse, source, destination, norms=norms, pack_qkv=True)
     with fusion_progress() as progress:
         try:
-            report = fuse(
-                source, destination, paged=True, last_token_logits=True, progress=progress
-            )
+            report = convert(paged=True, last_token_logits=True, progress=progress)
         except OrtopsError as refusal:
-            report = fuse(source, destination, progress=progress)
+            report = convert(progress=progress)
             reason = str(refusal).replace(str(source), "this")
             print(f"Prompts will run one at a time: {reason}", file=sys.stderr)
     print(report.summary, file=sys.stderr)
-    if importlib.util.find_spec("onnxscript"):
-        fuse_norms(destination)
-    pack_qkv(destination)
     copy_companions(source.parent, folder)
 
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import OURS, operand, remove_dead_code
+from ortops.passes.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,19 @@ class Projection:
     flattened: bool  # to (tokens, width)
 
 
-def pack_projections(model: ir.Model) -> int:
-    """Return how many nodes now read one packed projection."""
-    op, count = Builder(model), 0
-    for node in model.graph:
-        if node.domain == OURS and node.op_type in ("GroupQueryAttention", "PagedAttention"):
-            count += _pack(op, node)
-    op.commit(model.graph)
-    remove_dead_code(model.graph)
-    return count
+class PackQkvPass(ir.passes.InPlacePass):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        op, count = Builder(model), 0
+        for node in model.graph:
+            if node.domain == OURS and node.op_type in ("GroupQueryAttention", "PagedAttention"):
+                count += _pack(op, node)
+        op.commit(model.graph)
+        remove_dead_code(model.graph)
+        self.outcome.packed_projections = count
+        return ir.passes.PassResult(model, modified=count > 0)
 
 
 def _pack(op: Builder, node: ir.Node) -> bool:

@@ -298,14 +298,13 @@ def test_stock_nodes_move_to_our_domain(source, tmp_path):
     assert report.blocks[0].notes == ("moved from com.microsoft",) and report.in_place
 
 
-def test_a_stock_node_with_an_attribute_that_we_lack_stays(tmp_path):
+def test_a_stock_node_with_an_attribute_that_we_lack_is_refused(tmp_path):
     model = variants.Builder().build()
     node = next(node for node in model.graph if node.op_type == "GroupQueryAttention")
     node.attributes.add(ir.AttrInt64("novelty", 1))
     ir.save(model, tmp_path / "newer.onnx")
-    report = ortops.fuse(tmp_path / "newer.onnx", tmp_path / "fused.onnx")
-    assert report.fused == 1 and "novelty" in report.blocks[0].reason
-    assert not report.in_place and "not fused" in report.notes[0]
+    with pytest.raises(OrtopsError, match="attribute 'novelty'"):
+        ortops.fuse(tmp_path / "newer.onnx", tmp_path / "fused.onnx")
 
 
 @pytest.mark.parametrize("reads_past", [False, True])

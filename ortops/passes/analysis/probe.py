@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.abstract import SMALL, UNKNOWN, AbstractValue, Shape, infer_outputs
+from ortops.passes.analysis.abstract import SMALL, infer_outputs
 from ortops.passes.analysis.evaluator import Kernel, run, widen
 from ortops.passes.analysis.interface import Interface, Sizes
+from ortops.passes.analysis.value import UNKNOWN, AbstractValue, Shape
 from ortops.passes.graph.files import read_tensor
 from ortops.passes.graph.flow import SHAPE_READS, Flow, Unproven, attribute, operands, subgraphs
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -15,10 +15,10 @@ from ortops.passes.attention import stock
 from ortops.passes.attention.anchors import Anchor, find_anchor
 from ortops.passes.attention.crops import remove_table_crops
 from ortops.passes.attention.emit import Emitter, Rewrite
+from ortops.passes.attention.lookups import find_lookups
 from ortops.passes.attention.masks import MaskNamer
 from ortops.passes.attention.padding import quantizer_notes, with_padding_read
 from ortops.passes.attention.recognize import describe
-from ortops.passes.attention.sequences import slice_sequences
 from ortops.passes.attention.sizes import fix_types, follow_mask, growing_reason, renew_sizes
 from ortops.passes.attention.step import Step
 from ortops.passes.attention.verify import Checker
@@ -32,32 +32,33 @@ from ortops.passes.graph.flow import (
     remove_dead_code,
     scopes,
 )
-from ortops.passes.paged.lookups import find_lookups
+from ortops.passes.outcome import Outcome
 
 _ANCHORS = ("Softmax", "Attention")
 _OLDEST_OPSET = 11
 _MAX_PATCHES = 1024  # a block of a fixed size can only be checked at that size
 
 
-@dataclass
-class Outcome:
-    blocks: list[BlockReport] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    in_place: bool = False
+class FuseAttentionPass(ir.passes.InPlacePass):
+    def __init__(
+        self, domain: str, outcome: Outcome, progress: Callable[[int, int], None], paged: bool
+    ) -> None:
+        self.domain, self.outcome, self.progress, self.paged = domain, outcome, progress, paged
 
-    def settle_cache(self, growing_reason: str | None, has_cache: bool) -> None:
-        self.in_place = has_cache and growing_reason is None
-        note = f"The model keeps a growing cache only: {growing_reason}."
-        if has_cache and growing_reason and note not in self.notes:
-            self.notes.append(note)
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        modified = _fuse_attention(model, self.domain, self.outcome, self.progress, self.paged)
+        return ir.passes.PassResult(model, modified)
 
 
-def fuse_attention(
-    model: ir.Model, domain: str, progress: Callable[[int, int], None], paged: bool
-) -> Outcome:
+def _fuse_attention(
+    model: ir.Model,
+    domain: str,
+    outcome: Outcome,
+    progress: Callable[[int, int], None],
+    paged: bool,
+) -> bool:
     """Fuse what can be proven. In a `paged` model, padding and the past's capacity are no issue."""
-    outcome = Outcome()
-    slice_sequences(model)
+    modified = False
     candidates = [
         (graph, parents)
         for graph, parents in scopes(model.graph)
@@ -77,15 +78,16 @@ def fuse_attention(
         exposed = set() if paged else with_padding_read(analysis, anchors)
         rewrites = _rewrite_all(analysis, step, anchors, exposed, domain, outcome, progress)
         if rewrites:
+            modified = True
             _apply(
                 analysis, step, rewrites, outcome, not paged, whole=len(rewrites) == len(anchors)
             )
         # Even with nothing to keep: the nodes that were tried have to let go of their inputs.
         step.op.commit(graph)
         remove_dead_code(model.graph)
-    if any(block.fused for block in outcome.blocks):
+    if modified:
         model.opset_imports.setdefault(domain, 1)
-    return outcome
+    return modified
 
 
 def _analyse(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node]) -> ShapeAnalysis:

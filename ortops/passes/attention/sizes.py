@@ -17,6 +17,7 @@ from ortops.passes.analysis.evaluator import FLOATS
 from ortops.passes.analysis.probe import Probe
 from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
 from ortops.passes.attention.emit import GROUPED_INPUTS, Rewrite
+from ortops.passes.attention.lookups import Lookup, emit_lookups
 from ortops.passes.attention.masks import feed_padding, paddings
 from ortops.passes.attention.step import Step, build_dims, build_size
 from ortops.passes.graph.flow import (
@@ -28,7 +29,6 @@ from ortops.passes.graph.flow import (
     redirect,
     upstream,
 )
-from ortops.passes.paged.lookups import Lookup, emit_lookups
 
 _NEW = Dim(1, ("new",), 0)
 _DEVICE_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Cast"})

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import os
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -15,10 +14,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from ortops._errors import OrtopsError, one_line
+from ortops._model.folder import DEFAULT_GRAPH
 from ortops.passes.analysis.evaluator import widen
 from ortops.passes.graph.flow import Unproven, scopes
 
-DEFAULT_NAME = "model.onnx"
 _LFS_POINTER = b"version https://git-lfs"
 _CHUNK = 16 << 20
 _PAGE = 1 << 16  # large tensors start on a boundary that any system can map
@@ -26,49 +25,57 @@ _INLINE_TENSOR = 1 << 10
 _INLINE_MODEL = 1 << 30
 
 
-def find_model(source: Path) -> Path:
-    """`source` itself, or the model that the folder `source` holds."""
-    if not source.exists():
-        raise OrtopsError(f"{source}: no such file or folder")
-    if not source.is_dir():
-        return source
-    found = sorted(source.glob("*.onnx")) or sorted(source.glob("onnx/*.onnx"))
-    found = [path for path in found if path.name == DEFAULT_NAME] or found
-    if not found:
-        raise OrtopsError(f"{source}: the folder holds no .onnx file")
-    if len(found) > 1:
-        names = ", ".join(path.name for path in found)
-        raise OrtopsError(f"{source}: the folder holds several models ({names}); name one")
-    return found[0]
-
-
 def output_path(destination: Path) -> Path:
     """`destination` itself, or `model.onnx` in it. The dot in `Qwen2.5-fused` starts no suffix."""
     is_file = destination.suffix[1:].isalpha() and not destination.is_dir()
-    return destination if is_file else destination / DEFAULT_NAME
+    return destination if is_file else destination / DEFAULT_GRAPH
 
 
 def load(path: Path) -> ir.Model:
-    """The model, with its external tensors checked but left on disk."""
+    """The model, with its external weights checked but left on disk."""
     model = _parse(path)
-    checked: dict[Path, int] = {}
+    locate = functools.cache(functools.partial(_locate, path))
     for tensor, _ in _tensors(model):
         if not isinstance(tensor, ir.ExternalTensor):
             continue
-        location = PurePosixPath(tensor.location)
-        if location.is_absolute() or ".." in location.parts:
-            raise OrtopsError(f"{path}: external data '{location}' lies outside the model's folder")
-        # Beside the path as given: in the Hugging Face cache, links lead to nameless blobs.
-        linked = not (path.parent / location).exists() and path.is_symlink()
-        tensor.base_dir = path.resolve().parent if linked else path.parent
-        data = _file(tensor)
-        if data not in checked:
-            checked[data] = _data_size(path, data)
-        if (end := (tensor.offset or 0) + tensor.nbytes) > checked[data]:
+        tensor.base_dir, size = locate(str(tensor.location))
+        if (end := (tensor.offset or 0) + tensor.nbytes) > size:
             raise OrtopsError(
-                f"{data}: external data is truncated ({checked[data]} bytes, of at least {end})"
+                f"{_file(tensor)}: external data is truncated ({size} bytes, of at least {end})"
             )
     return model
+
+
+def _locate(model: Path, location: str) -> tuple[Path, int]:
+    """The folder that an external file's location counts from, and the file's size.
+
+    As in ONNX Runtime, links may lead anywhere within the model's folder, or within the folder of
+    the file that the model itself links to. That admits the Hugging Face cache.
+    """
+    real = model.resolve().parent
+    folder = model.parent if (model.parent / location).exists() else real
+    data = folder / location
+    inside = any(map(data.resolve().is_relative_to, (model.parent.resolve(), real)))
+    if Path(location).is_absolute() or not inside:
+        raise OrtopsError(f"{model}: external data '{location}' lies outside the model's folder")
+    if not data.is_file():
+        raise OrtopsError(f"{model}: its external data file {data} is missing")
+    with data.open("rb") as file:
+        _refuse_pointer(data, file.read(len(_LFS_POINTER)))
+    return folder, data.stat().st_size
+
+
+def inline_small_tensors(model: ir.Model) -> None:
+    """Read in the small external tensors, since shape inference and rewriters need their values."""
+    for tensor, replace in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor) and tensor.nbytes < _INLINE_TENSOR:
+            proto = onnx.TensorProto(
+                name=tensor.name,
+                dims=tensor.shape.numpy(),
+                data_type=tensor.dtype.value,
+                raw_data=b"".join(_chunks(tensor)),
+            )
+            replace(ir.serde.deserialize_tensor(proto))
 
 
 def _parse(path: Path) -> ir.Model:
@@ -99,14 +106,6 @@ def _parse(path: Path) -> ir.Model:
 def _refuse_pointer(path: Path, head: bytes) -> None:
     if head.startswith(_LFS_POINTER):
         raise OrtopsError(f"{path}: a Git LFS pointer, not the file itself; run 'git lfs pull'")
-
-
-def _data_size(model: Path, data: Path) -> int:
-    if not data.is_file():
-        raise OrtopsError(f"{model}: its external data file {data} is missing")
-    with data.open("rb") as file:
-        _refuse_pointer(data, file.read(len(_LFS_POINTER)))
-    return data.stat().st_size
 
 
 def _file(tensor: ir.ExternalTensor) -> Path:
@@ -159,38 +158,25 @@ def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
 
 
 def save(model: ir.Model, path: Path, progress: Callable[[int, int], None]) -> None:
-    """Write the model so that it appears whole or not at all. `model` is spent afterwards."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    data = data_path(path)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ortops-") as folder:
-        draft, draft_data = Path(folder, "model"), Path(folder, "data")
-        external = data_files(model) or sum(t.nbytes for t, _ in _tensors(model)) > _INLINE_MODEL
-        if external:
-            with draft_data.open("wb") as file:
-                _write_weights(model, file, data.name, progress)
-        draft.write_bytes(ir.serde.serialize_model(model).SerializeToString())
-        if external:
-            path.unlink(missing_ok=True)  # an older model must never meet the new weights
-            os.replace(draft_data, data)
-        os.replace(draft, path)
+    """Write the model, and stream its external weights to one file. `model` is spent afterwards."""
+    inline_small_tensors(model)
+    if data_files(model) or sum(tensor.nbytes for tensor, _ in _tensors(model)) > _INLINE_MODEL:
+        with data_path(path).open("wb") as file:
+            _write_weights(model, file, data_path(path).name, progress)
+    path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
 
 
 def _write_weights(
     model: ir.Model, file: BinaryIO, location: str, progress: Callable[[int, int], None]
 ) -> None:
-    tensors = [entry for entry in _tensors(model) if entry[0].dtype != ir.DataType.STRING]
+    tensors = [
+        (tensor, replace)
+        for tensor, replace in _tensors(model)
+        if tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _INLINE_TENSOR
+    ]
     done, total = 0, sum(tensor.nbytes for tensor, _ in tensors)
     for tensor, replace in tensors:
         name, shape = tensor.name or "", ir.Shape(tensor.shape.numpy())
-        if tensor.nbytes < _INLINE_TENSOR:  # shape inference cannot read an external tensor
-            done += tensor.nbytes
-            if isinstance(tensor, ir.ExternalTensor):
-                content = b"".join(_chunks(tensor))
-                proto = onnx.TensorProto(
-                    name=name, dims=shape.numpy(), data_type=tensor.dtype.value, raw_data=content
-                )
-                replace(ir.serde.deserialize_tensor(proto))
-            continue
         file.write(bytes(-file.tell() % (_PAGE if tensor.nbytes >= _CHUNK // 16 else 64)))
         start = file.tell()
         for chunk in _chunks(tensor):

@@ -26,6 +26,11 @@ class Unproven(Exception):
     """A step of recognition failed. The message is the reason that the user is given."""
 
 
+def label(node: ir.Node) -> str:
+    """What reports call the node."""
+    return node.name or node.outputs[0].name or node.op_type
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     return default if found is None else found.value

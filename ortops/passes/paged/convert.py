@@ -23,6 +23,7 @@ from ortops.passes.graph.flow import (
     remove_dead_code,
     scopes,
 )
+from ortops.passes.outcome import Outcome
 from ortops.passes.paged.cache import CacheFormat
 from ortops.passes.paged.layer import (
     Layer,
@@ -36,6 +37,19 @@ from ortops.passes.paged.verify import require_same_packed, sample_dense
 
 _TOKEN_AXES = (Dim(1, ("batch",), 0), Dim(1, ("new",), 0))
 _ELEMENTWISE = frozenset({"Add", "Cast", "Div", "Identity", "Mul", "Sub", "Tanh"})
+
+
+class PagedPass(ir.passes.InPlacePass):
+    def __init__(self, cache: CacheFormat, last_token_logits: bool, outcome: Outcome) -> None:
+        self.cache, self.last_token_logits, self.outcome = cache, last_token_logits, outcome
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        try:
+            self.outcome.notes = convert_to_paged(model, self.cache, self.last_token_logits)
+        except Unproven as reason:
+            raise Unproven(f"it cannot become a paged model: {reason}") from reason
+        self.outcome.in_place = True
+        return ir.passes.PassResult(model, modified=True)
 
 
 def convert_to_paged(model: ir.Model, cache: CacheFormat, last_token_logits: bool) -> list[str]:

@@ -18,17 +18,21 @@ from ortops.passes.graph.flow import (
 )
 
 
-def slice_sequences(model: ir.Model) -> None:
-    for graph, _ in scopes(model.graph):
-        picks = [node for node in graph if (node.op_type, node.domain) == ("SequenceAt", "")]
-        if not picks:
-            continue
-        op = Builder(model)
-        for node in picks:
-            if not node.outputs[0].is_graph_output() and (part := _part(op, node)):
-                redirect(node.outputs[0], part)
-        op.commit(graph)
-        remove_dead_code(model.graph)
+class SliceSequencesPass(ir.passes.InPlacePass):
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        modified = False
+        for graph, _ in scopes(model.graph):
+            picks = [node for node in graph if (node.op_type, node.domain) == ("SequenceAt", "")]
+            if not picks:
+                continue
+            op = Builder(model)
+            for node in picks:
+                if not node.outputs[0].is_graph_output() and (part := _part(op, node)):
+                    redirect(node.outputs[0], part)
+                    modified = True
+            op.commit(graph)
+            remove_dead_code(model.graph)
+        return ir.passes.PassResult(model, modified)
 
 
 def _part(op: Builder, pick: ir.Node) -> ir.Value | None:

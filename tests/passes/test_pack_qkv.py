@@ -7,11 +7,17 @@ import onnxruntime as ort
 import pytest
 from devices import open_session
 
-from ortops.passes.pack_qkv import pack_projections
+from ortops.passes.outcome import Outcome
+from ortops.passes.pack_qkv import PackQkvPass
 
 PRODUCTS = "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)"
 BIASED = "q0 = MatMul(x, wq) k0 = MatMul(x, wk) v0 = MatMul(x, wv) q = Add(q0, bq) k = Add(bk, k0)"
 SHAPES = {"wq": (6, 16), "wk": (6, 8), "wv": (6, 8), "wide": (6, 16), "bq": 16, "bk": 8, "bv": 8}
+
+
+def pack_projections(model):
+    PackQkvPass(outcome := Outcome())(model)
+    return outcome.packed_projections
 
 
 def layer(body, inputs="", outputs="", dtype=np.float32):
