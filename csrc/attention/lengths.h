@@ -81,11 +81,11 @@ ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
   // Unsigned, so that wild values wrap; each is checked before another is derived from it.
   uint32_t queries, past, total;
   if (in.layout == Layout::kDense) {
-    total = in.last_key[b] + 1u;
+    total = in.last_key ? in.last_key[b] + 1u : in.total_limit;
     // A row with fewer keys than the step has tokens is a first prompt, padded on the right.
     queries =
         in.queries ? in.queries[b] : lesser<uint32_t>(in.padded_queries, in.past ? ~0u : total);
-    past = in.past ? in.past[b] : total - queries;
+    past = in.past ? in.past[b * in.past_stride] : total - queries;
     s.first_token = b * in.padded_queries;
     s.first_slot = b * p.paging.slots_per_sequence;
     expect(queries <= uint32_t(in.padded_queries), Fault::kQueries);

@@ -31,12 +31,13 @@ struct Lengths {
   int tokens = 0;  // M, or B * S
 
   int padded_queries = 0;             // dense: S
-  const int32_t* last_key = nullptr;  // dense: T - 1
+  const int32_t* last_key = nullptr;  // dense: T - 1; without it, T is `total_limit`
   const int32_t* queries = nullptr;   // dense, optional: Q
   int window_rows = 0;                // dense: C of a window-sized cache, else 0
 
   const int32_t* query_offsets = nullptr;  // paged and ragged: (B + 1)
   const int32_t* past = nullptr;         // paged: P; otherwise optional: the first query's position
+  int past_stride = 1;                   // 0 if one entry serves all sequences
   const int32_t* keys = nullptr;         // paged and read-only: T
   const int32_t* key_offsets = nullptr;  // ragged: (B + 1)
 

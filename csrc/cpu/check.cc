@@ -26,7 +26,8 @@ std::string position_fault(const Problem& p, int b) {
   const Lengths& in = p.lengths;
   if (!p.rotary.position_ids) {
     const char* starts = in.layout == Layout::kDense ? "query_starts" : "past_seqlens";
-    return (in.past ? entry(starts, in.past, b) : entry("seqlens_k", in.last_key, b)) +
+    return (in.past ? entry(starts, in.past, b * in.past_stride)
+                    : entry("seqlens_k", in.last_key, b)) +
            "; expected the positions of its new tokens to be within " + rows;
   }
   int token = read_lengths(p, b).first_token;
@@ -46,8 +47,8 @@ std::string dense_fault(const Problem& p, int b, Fault fault) {
            to_string(in.padded_queries) + " tokens of 'query'";
   }
   if (in.past && fault == Fault::kPast) {
-    return entry("query_starts", in.past, b) + "; expected a magnitude of at most " +
-           to_string(kMaxPosition);
+    return entry("query_starts", in.past, b * in.past_stride) +
+           "; expected a magnitude of at most " + to_string(kMaxPosition);
   }
   const int queries = in.queries ? in.queries[b] : in.padded_queries;
   const int least = in.queries && !in.past ? queries : 0;

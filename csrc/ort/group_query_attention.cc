@@ -187,12 +187,27 @@ class GroupQueryAttention final : public Kernel {
     return run.has_output(kPresentKey) || run.has_output(kPresentValue);
   }
 
+  // A node that appends to no past may leave its lengths out, and then attends to every key.
+  static int read_total(const Run& run, bool has_past, Source source) {
+    const Tensor length = run.input(kTotal), key = run.input(kKey);
+    expect_pair(run.input(kSeqlensK), length);
+    if (length) {
+      length.expect_type({kInt32});
+      if (length.shape.rank != 0) length.expect_shape({1}, "a scalar, or one element");
+      return *length.as<int32_t>();
+    }
+    require(!has_past || source == Source::kPast,
+            "inputs 'seqlens_k' and 'total_sequence_length' are missing; a node that appends to a "
+            "past needs them");
+    require(!run.input(kQuerySeqlens) || run.input(kQueryStarts),
+            "input 'seqlens_k' is missing; 'query_seqlens' needs it");
+    return has_past ? run.input(kPastKey).extent(2) : (key ? key : run.input(kQuery)).extent(1);
+  }
+
   Step read_step(Run& run, const Tensor& query, bool has_past, const Tensor& past_key,
                  Source source) const {
-    const Tensor length = run.input(kTotal);
-    length.expect_type({kInt32});
-    if (length.shape.rank != 0) length.expect_shape({1}, "a scalar, or one element");
-    const int batch = query.extent(0), queries = query.extent(1), total = *length.as<int32_t>();
+    const int batch = query.extent(0), queries = query.extent(1);
+    const int total = read_total(run, has_past, source);
     const int rows = has_past ? past_key.extent(2) : 0;
     const bool read_only = bool(run.input(kQueryStarts));
     const int least = batch > 0 && queries > 0 && !read_only;
@@ -231,8 +246,10 @@ class GroupQueryAttention final : public Kernel {
   void lower_lengths(Problem& p, Run& run, const Step& step) const {
     Lengths& lengths = p.lengths;
     const Tensor last_key = run.input(kSeqlensK), queries = run.input(kQuerySeqlens);
-    last_key.expect_type({kInt32});
-    if (!last_key.shape.matches({step.batch, 1})) last_key.expect_shape({step.batch}, "(batch)");
+    if (last_key) {
+      last_key.expect_type({kInt32});
+      if (!last_key.shape.matches({step.batch, 1})) last_key.expect_shape({step.batch}, "(batch)");
+    }
     if (queries) lengths.queries = queries.expect(kInt32, {step.batch}, "(batch)").as<int32_t>();
     lengths.layout = Layout::kDense;
     lengths.batch = step.batch;
@@ -243,7 +260,10 @@ class GroupQueryAttention final : public Kernel {
     // Not `total` where the buffer is longer: a CUDA graph replays with the total of its capture.
     lengths.total_limit = windowed_ ? step.total : step.present_rows;
     if (const Tensor starts = run.input(kQueryStarts)) {
-      lengths.past = starts.expect(kInt32, {step.batch}, "(batch)").as<int32_t>();
+      lengths.past_stride = !starts.shape.matches({1});
+      lengths.past =
+          starts.expect(kInt32, {lengths.past_stride ? step.batch : 1}, "(batch), or one element")
+              .as<int32_t>();
     } else {
       lengths.past_limit = step.past_rows;
       // A first prompt sees only itself, however large its cache is.
@@ -272,7 +292,8 @@ class GroupQueryAttention final : public Kernel {
     lower_spans(p, run.input(kSpans));
     int& limit = p.lengths.total_limit;
     if (const Tensor mask = run.input(kKeyMask)) {
-      p.mask.keys = mask.expect(kBool, {step.batch, kAny}, "(batch, keys)").as<uint8_t>();
+      const int64_t keys = p.lengths.last_key ? kAny : step.total;
+      p.mask.keys = mask.expect(kBool, {step.batch, keys}, "(batch, keys)").as<uint8_t>();
       p.mask.key_stride = mask.shape[1];
       limit = std::min(limit, mask.extent(1));
     }
@@ -392,8 +413,8 @@ const Operator kGroupQueryAttention = {
      {"value"},
      {"past_key"},
      {"past_value"},
-     {"seqlens_k", Input::kRequired},
-     {"total_sequence_length", Input::kRequired | Input::kOnHost},
+     {"seqlens_k"},
+     {"total_sequence_length", Input::kOnHost},
      {"cos_cache"},
      {"sin_cache"},
      {"position_ids"},

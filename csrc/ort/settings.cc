@@ -7,7 +7,7 @@ namespace ortops::ort {
 namespace {
 
 constexpr int kMaxHeads = 65535;
-constexpr int kMinHeadSize = 4;
+constexpr int kMinHeadSize = 1;
 constexpr int kMaxHeadSize = 1024;
 
 // -1 is no bound.

@@ -11,8 +11,8 @@ from ortops.reference._formats import Format, Scaled, Unquantized
 def group_query_attention(
     *,
     query: Array,
-    seqlens_k: Array,
-    total_sequence_length: Array | int,
+    seqlens_k: Array | None = None,
+    total_sequence_length: Array | int | None = None,
     key: Array | None = None,
     value: Array | None = None,
     past_key: Array | None = None,
@@ -46,13 +46,16 @@ def group_query_attention(
         k = v = q[:, :0]
     assert k is not None and v is not None, "key and value come as a pair"
     batch, width, heads, _ = q.shape
-    total = int(np.asarray(total_sequence_length).item())
-
-    ends = seqlens_k.reshape(-1).astype(np.int64) + 1
+    if seqlens_k is None or total_sequence_length is None:  # every key
+        total = k.shape[1] if past_key is None else past_key.shape[2]
+        ends = np.full(batch, total)
+    else:
+        total = int(np.asarray(total_sequence_length).item())
+        ends = seqlens_k.reshape(-1).astype(np.int64) + 1
     counts = query_seqlens
     if counts is None:  # a row shorter than the step is a first prompt, padded on the right
         counts = np.full(batch, width) if read_only else np.minimum(ends, width)
-    starts = ends - counts if query_starts is None else query_starts
+    starts = ends - counts if query_starts is None else np.broadcast_to(query_starts, batch)
 
     def open_cache(
         past: Array | None, new: Array, quant_type: str, scale: Array | None

@@ -5,7 +5,7 @@ import pytest
 
 from operators.builders import build
 from operators.cases import Case, prompts
-from operators.checks import check
+from operators.checks import check, check_results
 
 ENCODER = Case("dense", prompts(197, 197, 60), buffers="none", causal=False, query_seqlens=False)
 CROSS = Case("dense", prompts(150, 150, 150), keys=(77, 300, 0), causal=False, query_seqlens=False)
@@ -46,6 +46,18 @@ def test_matches_the_reference(case, device):
     check(case, device)
 
 
+@pytest.mark.parametrize("dim", [1, 3, 64])
+@pytest.mark.parametrize("cross", ["", "inputs", "past"])
+def test_without_lengths_every_key_counts(cross, dim, device):
+    case = CROSS.but(cross=cross, keys=(77,) * 3) if cross else ENCODER.but(lengths=prompts(90, 90))
+    case = case.but(dim=dim, tight=True, key_mask="holes", packed=not cross)
+    node = build(case)
+    starts = np.int32([0]) if cross else None
+    bare = node.with_inputs(seqlens_k=None, total_sequence_length=None, query_starts=starts)
+    check_results(case, node, bare.run(device))
+    np.testing.assert_array_equal(bare.reference()["output"], node.reference()["output"])
+
+
 def test_more_queries_than_keys_each_get_the_mean_of_the_values(device):
     node = build(
         Case("dense", prompts(5), "fp32", keys=(2,), cross="inputs", causal=False, flat=True)
@@ -61,7 +73,7 @@ def test_more_queries_than_keys_each_get_the_mean_of_the_values(device):
         ({"key": None, "value": None}, "either 'key' and 'value' or a past"),
         ({"k_norm_weight": np.ones(64, np.float32)}, "k_norm_weight.*read-only"),
         ({"total_sequence_length": np.int32(999)}, "at most the 303 tokens of 'key'"),
-        ({"query_starts": np.int32([0])}, "query_starts"),
+        ({"query_starts": np.int32([0, 0])}, "query_starts"),
     ],
 )
 def test_bad_read_only_nodes_are_refused(change, message, device):
