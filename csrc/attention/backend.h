@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "attention/problem.h"
+#include "sampling/problem.h"
 
 namespace ortops {
 
@@ -40,6 +41,7 @@ class Backend {
   virtual void attend(const Problem& problem, Resources& on) const = 0;
   virtual void merge(const MergeProblem& problem, Resources& on) const = 0;
   virtual void backward(const GradProblem& problem, Resources& on) const = 0;
+  virtual void sample(const SampleProblem& problem, Resources& on) const = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend();

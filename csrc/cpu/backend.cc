@@ -76,6 +76,8 @@ class CpuBackend final : public Backend {
     cpu::backward(simd_, grad, on);
   }
 
+  void sample(const SampleProblem& p, Resources& on) const override { cpu::sample(p, on); }
+
  private:
   const Primitives& simd_ = chosen_primitives();
 };

@@ -10,6 +10,7 @@ void check_lengths(const Problem& p);
 void append(const Primitives& simd, const Problem& p, Resources& on);
 void attend(const Primitives& simd, const Problem& p, Resources& on);
 void backward(const Primitives& simd, const GradProblem& grad, Resources& on);
+void sample(const SampleProblem& p, Resources& on);
 
 // Calls body(begin, end) on the thread pool, over ranges of `grain` items that cover 0..count.
 template <class Body>

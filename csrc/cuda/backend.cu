@@ -152,6 +152,10 @@ class CudaBackend final : public Backend {
     launch_backward(problem, make_backward_plan(problem, device, force_sm80_), {device, resources});
   }
 
+  void sample(const SampleProblem& problem, Resources& resources) const override {
+    launch_sample(problem, {current_device(), resources});
+  }
+
  private:
   bool force_sm80_;
 };

@@ -114,6 +114,7 @@ void lay_out_split(const Params& p, int chunk_keys, int blocks_per_sm, SplitPlan
 void launch_combine(const Params& p, const SplitPlan& schedule, const Context& on);
 
 void launch_scores(const Params& p, const Context& on);
+void launch_sample(const SampleProblem& p, const Context& on);
 void launch_merge(const MergeProblem& p, const Context& on);
 void launch_backward(const GradProblem& p, const Plan& plan, const Context& on);
 

@@ -39,9 +39,10 @@ extern const Operator kPagedAttention;
 extern const Operator kRaggedAttention;
 extern const Operator kMergeAttention;
 extern const Operator kPagedAttentionGrad;
+extern const Operator kSampleTokens;
 
 inline constexpr const Operator* kOperators[] = {&kGroupQueryAttention, &kPagedAttention,
-                                                 &kRaggedAttention, &kMergeAttention,
-                                                 &kPagedAttentionGrad};
+                                                 &kRaggedAttention,     &kMergeAttention,
+                                                 &kPagedAttentionGrad,  &kSampleTokens};
 
 }  // namespace ortops::ort

@@ -29,6 +29,7 @@ _ATTRIBUTES = {
     "kv_cache_layout v_head_size",
     "RaggedAttention": _ATTENTION + "is_causal",
     "MergeAttention": "",
+    "SampleTokens": "",
     "PagedAttentionGrad": _ATTENTION + "is_causal",
 }
 OVERRIDDEN = ("GroupQueryAttention", "PagedAttention")

@@ -11,6 +11,7 @@ type instead. That is the plain implementation whose error the tests hold the ke
 from ortops.reference._dense import group_query_attention
 from ortops.reference._paged import paged_attention, paged_attention_grad
 from ortops.reference._ragged import merge_attention, ragged_attention
+from ortops.reference._sampling import sample_tokens
 
 __all__ = [
     "group_query_attention",
@@ -18,4 +19,5 @@ __all__ = [
     "paged_attention",
     "paged_attention_grad",
     "ragged_attention",
+    "sample_tokens",
 ]
