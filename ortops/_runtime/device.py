@@ -102,7 +102,7 @@ def _build_obstacle(gpu: Gpu) -> str | None:
             f"ortops was built for {', '.join(built)}, and the {gpu.name} is {gpu.architecture}; "
             "reinstall it with ORTOPS_CUDA_ARCHITECTURES=native"
         )
-    toolkit = build_info().get("cuda_version", "0.0")
+    toolkit = build_info()["cuda_version"]
     major, minor = map(int, toolkit.split(".")[:2])
     # The driver compiles PTX itself, and cannot read that of a later minor release.
     needs_ptx = all(name.startswith("compute") for name in usable)

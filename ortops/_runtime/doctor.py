@@ -64,7 +64,7 @@ def _examine() -> Iterator[str]:
     except OrtopsError as error:
         yield str(error)
         return
-    for gap in find_gaps():
+    for gap in find_gaps(build_info()["operators"]):
         _show("Override", gap)
     obstacle = cuda_obstacle()
     if gpu and obstacle:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import ortops
 from ortops._errors import OrtopsError
+from ortops._runtime.schemas import find_gaps
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -41,15 +42,13 @@ def register(options: "SessionOptions", override: bool = False) -> None:
     """
     options.register_custom_ops_library(get_library_path(override))
     if override:
-        from ortops._runtime.schemas import find_gaps
-
-        for gap in find_gaps():
+        for gap in find_gaps(build_info()["operators"]):
             warnings.warn(gap, RuntimeWarning, stacklevel=2)
 
 
 @functools.cache
 def build_info() -> dict[str, Any]:
-    """The library's `version`, `cuda_architectures`, `cpu_kernels` and `operators`."""
+    """The library's version, CUDA version and architectures, CPU kernels and operators."""
     try:
         describe = ctypes.CDLL(get_library_path()).OrtopsBuildInfo
     except OSError as error:

@@ -1,11 +1,10 @@
 """The operators' inputs, outputs and attributes by name, and how they compare with ORT's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ortops._errors import OrtopsError
-from ortops._runtime.library import build_info
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -43,11 +42,9 @@ class Schema:
     attributes: frozenset[str]
 
 
-def our_schema(name: str) -> Schema:
-    """The schema of an operator in the domain `ortops`."""
-    signature = build_info()["operators"][name]
-    attributes = frozenset(_ATTRIBUTES[name].split())
-    return Schema(name, tuple(signature["inputs"]), tuple(signature["outputs"]), attributes)
+def attributes_of(operator: str) -> frozenset[str]:
+    """The attributes that our kernel reads."""
+    return frozenset(_ATTRIBUTES[operator].split())
 
 
 def refuse_unknown_attributes(model: "ir.Model") -> None:
@@ -55,20 +52,16 @@ def refuse_unknown_attributes(model: "ir.Model") -> None:
 
     That covers our own nodes and the stock ones that we replace, in subgraphs and functions too.
     """
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             ours = node.domain == "ortops" and node.op_type in _ATTRIBUTES
             if not ours and not (node.domain == "com.microsoft" and node.op_type in OVERRIDDEN):
                 continue
-            if unknown := sorted(set(node.attributes) - set(_ATTRIBUTES[node.op_type].split())):
+            if unknown := sorted(set(node.attributes) - attributes_of(node.op_type)):
                 raise OrtopsError(
                     f"the {node.op_type} node '{node.name or node.outputs[0].name}' has "
-                    f"{_listed('attribute', unknown)}, which ortops lacks"
+                    f"{', '.join(_named('attribute', unknown))}, which ortops lacks"
                 )
-
-
-def _listed(kind: str, names: Iterable[str]) -> str:
-    return ", ".join(f"{kind} '{name}'" for name in names)
 
 
 def stock_schemas() -> list[Schema]:
@@ -90,15 +83,18 @@ def stock_schemas() -> list[Schema]:
     ]
 
 
-def find_gaps() -> list[str]:
-    """A sentence for each of ONNX Runtime's two operators that has something ours lacks."""
+def find_gaps(signatures: Mapping[str, Mapping[str, Sequence[str]]]) -> list[str]:
+    """A sentence for each of ONNX Runtime's two operators that has something ours lacks.
+
+    `signatures` has the `inputs` and `outputs` of our operators, as the library lists them.
+    """
     gaps = []
     for stock in stock_schemas():
-        ours = our_schema(stock.name)
+        ours = signatures[stock.name]
         missing = [
-            *(f"input '{name}'" for name in _misplaced(stock.inputs, ours.inputs)),
-            *(f"output '{name}'" for name in _misplaced(stock.outputs, ours.outputs)),
-            *(f"attribute '{name}'" for name in sorted(stock.attributes - ours.attributes)),
+            *_named("input", _misplaced(stock.inputs, ours["inputs"])),
+            *_named("output", _misplaced(stock.outputs, ours["outputs"])),
+            *_named("attribute", sorted(stock.attributes - attributes_of(stock.name))),
         ]
         if missing:
             gaps.append(
@@ -109,5 +105,9 @@ def find_gaps() -> list[str]:
     return gaps
 
 
-def _misplaced(theirs: Iterable[str], ours: tuple[str, ...]) -> list[str]:
-    return [name for index, name in enumerate(theirs) if ours[index : index + 1] != (name,)]
+def _misplaced(theirs: Iterable[str], ours: Sequence[str]) -> list[str]:
+    return [name for index, name in enumerate(theirs) if name not in ours[index : index + 1]]
+
+
+def _named(kind: str, names: Iterable[str]) -> list[str]:
+    return [f"{kind} '{name}'" for name in names]

@@ -12,19 +12,20 @@ from operators.nodes import SIGNATURES
 
 import ortops
 from ortops._runtime import schemas
+from ortops._runtime.library import build_info
 
 STEP = ((3, 2),)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_the_library_lists_the_public_inputs_and_outputs(name):
-    schema = schemas.our_schema(name)
-    assert (" ".join(schema.inputs), " ".join(schema.outputs)) == SIGNATURES[name]
+    listed = build_info()["operators"][name]
+    assert (" ".join(listed["inputs"]), " ".join(listed["outputs"])) == SIGNATURES[name]
 
 
 def test_ours_have_everything_that_the_installed_runtime_has():
     assert sorted(schema.name for schema in schemas.stock_schemas()) == list(schemas.OVERRIDDEN)
-    assert schemas.find_gaps() == []
+    assert schemas.find_gaps(build_info()["operators"]) == []
     with warnings.catch_warnings(action="error"):
         ortops.register(ort.SessionOptions(), override=True)
 
@@ -36,7 +37,7 @@ def test_ours_have_everything_that_the_installed_runtime_has():
 )
 def test_the_kernel_reads_every_listed_attribute_and_checks_its_type(case):
     node = build(case)
-    for name in schemas.our_schema(node.op).attributes:
+    for name in schemas.attributes_of(node.op):
         with pytest.raises(Exception, match=f"attribute '{name}' is a list"):
             node.with_attributes(**{name: [0.5]}).session("cpu")
 
