@@ -1,18 +1,20 @@
-"""Time PagedAttentionGrad beside the backward pass of torch's SDPA, on prompts of one length."""
+"""PagedAttentionGrad and the backward pass of torch's SDPA, on prompts of one length."""
 
 from typing import Any
 
 import torch
 from onnx import helper
 
-from ortops._bench.problem import Problem
-from ortops._bench.timing import Run, median_us, nodes_run, require_close, synchronize
+from ortops._bench.layers.problem import Problem
+from ortops._bench.layers.tensors import nodes_run, require_close
+from ortops._bench.machine import Machine, Run
 
 # Gradients of the query, keys and values, as (sequence, position, head, channel).
 Gradients = list[torch.Tensor]
 
 
-def measure_backward(problem: Problem, peer: str) -> tuple[float, float]:
+def checked_backward(problem: Problem, peer: str, machine: Machine) -> tuple[Run, float]:
+    """A call that runs the pass once for each layer, and the gradients' worst relative error."""
     work = problem.workload
     batch, length = len(work.lengths), work.lengths[0][0]
     query = problem.shared["query"].view(batch, length, work.heads, -1)
@@ -20,13 +22,15 @@ def measure_backward(problem: Problem, peer: str) -> tuple[float, float]:
     output_grad = problem.normal(*query.shape)
 
     _, expected = _sdpa([x[-1:].float() for x in inputs], output_grad[-1:].float())
-    run, gradients = _ours(problem, output_grad) if peer == "ours" else _sdpa(inputs, output_grad)
+    if peer == "ours":
+        run, gradients = _ours(problem, output_grad, machine)
+    else:
+        run, gradients = _sdpa(inputs, output_grad)
     error = max(
         require_close(f"gradient of the {name}", got[-1:], wanted, 0.02)
         for name, got, wanted in zip(("query", "keys", "values"), gradients, expected)
     )
-    count = len(problem.layers)  # several calls between the waits, as for the forward pass
-    return median_us(lambda: [run() for _ in range(count)], problem.device) / count, error
+    return lambda: [run() for _ in problem.layers], error
 
 
 def _unpage(problem: Problem, cache: torch.Tensor) -> torch.Tensor:
@@ -46,7 +50,7 @@ def _sdpa(inputs: list[torch.Tensor], output_grad: torch.Tensor) -> tuple[Run, G
     return run, run()
 
 
-def _ours(problem: Problem, output_grad: torch.Tensor) -> tuple[Run, Gradients]:
+def _ours(problem: Problem, output_grad: torch.Tensor, machine: Machine) -> tuple[Run, Gradients]:
     work, shared, device = problem.workload, problem.shared, problem.device
     heads: dict[str, Any] = {"num_heads": work.heads, "kv_num_heads": work.kv_heads}
     differentiated = {"query": shared["query"], **problem.layers[0]}
@@ -63,13 +67,13 @@ def _ours(problem: Problem, output_grad: torch.Tensor) -> tuple[Run, Gradients]:
         domain="ortops",
         **heads,
     )
-    nodes_run([forward], inputs, results, device)()
+    nodes_run([forward], inputs, results, machine)()
 
     inputs = {"output_grad": output_grad.view_as(shared["query"]), **inputs, **results}
     grads = {f"{name}_grad": torch.full_like(x, torch.nan) for name, x in differentiated.items()}
     backward = helper.make_node("PagedAttentionGrad", [*inputs], [*grads], domain="ortops", **heads)
-    run = nodes_run([backward], inputs, grads, device)
+    run = nodes_run([backward], inputs, grads, machine)
     run()
-    synchronize(device)
+    machine.synchronize()
     query_grad, *cache_grads = grads.values()
     return run, [query_grad.view_as(output_grad), *(_unpage(problem, x) for x in cache_grads)]

@@ -5,16 +5,21 @@
 
 import torch
 
-from ortops._bench.problem import Problem
-from ortops._bench.timing import require_close
-from ortops._bench.workloads import GROUP_SIZE
+from ortops._bench.layers.caches import decode_bytes
+from ortops._bench.layers.problem import Problem
+from ortops._bench.layers.tensors import require_close
+from ortops._bench.layers.workload import CACHE_FORMATS, GROUP_SIZE
 
 _SAMPLED_QUERIES = 24
+# By the bits of a code: about twice the error of rounding normal numbers to it.
+_ROUNDING_TOLERANCES = {2: 0.7, 4: 0.35, 6: 0.2, 8: 0.2}
 
 
 def erase_results(problem: Problem) -> None:
     """Remove what an earlier run wrote, so that it cannot pass for the next one's work."""
-    problem.outputs[0].fill_(torch.nan)
+    problem.outputs[0].view(torch.uint8).fill_(0xFF)  # NaN, in every float type
+    if problem.workload.form != "append":
+        return
     for sequence in _sampled_sequences(problem):
         new, total = problem.workload.lengths[sequence]
         for name in problem.layers[0]:
@@ -25,10 +30,12 @@ def erase_results(problem: Problem) -> None:
 def check_results(problem: Problem, output: torch.Tensor, bare: bool = False) -> float:
     """The output's worst relative error. A bare kernel neither rotates nor appends."""
     work = problem.workload
-    # Some of ORT's kernels round the query to 8 bits too. Codes of 4 bits are a tenth off.
+    # Some kernels round the query or the probabilities to 8 bits too.
     tolerance = 1e-4 if work.dtype == "float32" else 0.1 if work.cache else 0.02
-    cache_tolerance = 0.35 if work.cache.endswith("4") else tolerance * (1 + bool(work.cache))
-    output = output.reshape(-1, work.heads, work.value_size)
+    rounding = _ROUNDING_TOLERANCES[CACHE_FORMATS[work.cache].bits] if work.cache else tolerance
+    output = output.float().reshape(-1, work.heads, work.value_size)
+    output = output * problem.shared.get("out_scale", 1.0)
+    queries = problem.shared["query"].float()
     errors = []
     for sequence in _sampled_sequences(problem):
         new, total = work.lengths[sequence]
@@ -36,20 +43,15 @@ def check_results(problem: Problem, output: torch.Tensor, bare: bool = False) ->
         picked = torch.linspace(0, new - 1, min(new, _SAMPLED_QUERIES)).long().to(problem.device)
         tokens, positions = first + picked, total - new + picked
 
-        keys = _read_cache(problem, "key", sequence)
-        values = (
-            keys[..., : work.value_size] if work.latent else _read_cache(problem, "value", sequence)
-        )
-        query = _heads(problem, "query", tokens, work.heads)
-        query, gate = query[..., : work.head_size], query[..., work.head_size :]
-        if not bare:
+        stored = {side: _read_rows(problem, side, sequence) for side in work.sides}
+        keys, values = stored["key"], stored[work.sides[-1]][..., : work.value_size]
+        query, gate = _heads(queries, tokens, work.heads).tensor_split([work.head_size], -1)
+        if work.form == "append" and not bare:
             query = _norm_and_rotate(problem, query, "q_norm", tokens, positions)
-            key = _heads(problem, "key", tokens, work.kv_heads)
-            key = _norm_and_rotate(problem, key, "k_norm", tokens, positions)
-            require_close("appended keys", keys[positions], key, cache_tolerance)
-            if not work.latent:
-                value = _heads(problem, "value", tokens, work.kv_heads)
-                require_close("appended values", values[positions], value, cache_tolerance)
+            fresh = {side: _heads(problem.shared[side], tokens, work.kv_heads) for side in stored}
+            fresh["key"] = _norm_and_rotate(problem, fresh["key"], "k_norm", tokens, positions)
+            for side, rows in stored.items():
+                require_close(f"appended {side}s", rows[positions], fresh[side], rounding)
         expected = _attend(problem, sequence, query, positions, keys, values)
         if work.gated:
             expected *= gate.sigmoid()
@@ -63,26 +65,25 @@ def _sampled_sequences(problem: Problem) -> set[int]:
     return {0, len(lengths) // 2, len(lengths) - 1, longest}
 
 
-def _heads(problem: Problem, name: str, tokens: torch.Tensor, heads: int) -> torch.Tensor:
-    return problem.shared[name].flatten(0, -2)[tokens].float().unflatten(1, (heads, -1))
+def _heads(x: torch.Tensor, tokens: torch.Tensor, heads: int) -> torch.Tensor:
+    return x.flatten(0, -2)[tokens].float().unflatten(1, (heads, -1))
 
 
-def _read_cache(problem: Problem, side: str, sequence: int) -> torch.Tensor:
+def _read_rows(problem: Problem, side: str, sequence: int) -> torch.Tensor:
     """A sequence's keys or values in fp32: (position, KV head, channel)."""
     work = problem.workload
+    if work.form == "no cache":
+        return problem.layers[0][side][sequence].float().unflatten(1, (work.kv_heads, -1))
     total = work.lengths[sequence][1]
     cache, index = problem.rows(f"{side}_cache", sequence, 0, total)
-    codes = cache[index].contiguous()
-    if work.cache == "fp8":
-        codes = codes.view(torch.float8_e4m3fn)
-    elif work.cache.endswith("4"):
-        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-    numbers = codes.float() - (8 if work.cache == "int4" else 0)
-    if work.cache.startswith("uint"):
-        params, index = problem.rows(f"{side}_params", sequence, 0, total)
-        scale, offset = params[index].float().repeat_interleave(GROUP_SIZE, -2).unbind(-1)
-        return numbers * scale + offset
-    return numbers * problem.shared.get(f"{side[0]}_scale", 1.0)
+    if not work.cache:
+        return cache[index].float()
+    numbers = decode_bytes(work.cache, cache[index])
+    if not work.grouped:
+        return numbers * problem.shared[f"{side[0]}_scale"]
+    params, index = problem.rows(f"{side}_params", sequence, 0, total)
+    scale, offset = params[index].float().repeat_interleave(GROUP_SIZE, -2).unbind(-1)
+    return numbers * scale + offset
 
 
 def _norm_and_rotate(
@@ -116,8 +117,12 @@ def _attend(
     scores = scale * torch.einsum("qhgd,khd->qhgk", query.unflatten(1, (work.kv_heads, -1)), keys)
     if work.softcap:
         scores = work.softcap * (scores / work.softcap).tanh()
+    if work.bias:
+        scores += shared["bias"][0, :, positions].transpose(0, 1).reshape(scores.shape)
     age = positions[:, None] - torch.arange(len(keys), device=keys.device)
-    visible = (age >= 0) & (age < (work.window if work.window > 0 else len(keys)))
+    visible = ((age >= 0) | (not work.causal)) & (
+        age < (work.window if work.window > 0 else len(keys))
+    )
     if "key_mask" in shared:
         visible &= shared["key_mask"][sequence, : len(keys)]
     scores = scores.masked_fill(~visible[:, None, None], -torch.inf)

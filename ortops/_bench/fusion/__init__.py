@@ -1,0 +1,1 @@
+"""Encoders, encoder-decoders and vision models, before and after fusion: the suite `fusion`."""

@@ -1,0 +1,1 @@
+"""Text generation by whole stacks: the suite `model`."""

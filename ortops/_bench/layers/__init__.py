@@ -1,0 +1,1 @@
+"""Single attention layers: the suites `layers`, `variants` and `sweep`."""

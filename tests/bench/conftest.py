@@ -1,0 +1,8 @@
+import pytest
+
+from ortops._bench import machine
+
+
+@pytest.fixture(autouse=True)
+def shortest_timing(monkeypatch):
+    monkeypatch.setattr(machine, "_SECONDS", {"cpu": 0, "cuda": 0})
