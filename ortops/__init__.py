@@ -8,7 +8,8 @@ from ortops._errors import OrtopsError
 if TYPE_CHECKING:
     from ortops._fuse import fuse
     from ortops._generate.cache import PagedCache
-    from ortops._generate.generator import Generator, Request
+    from ortops._generate.generator import Generator
+    from ortops._generate.request import Request
     from ortops._generate.sampling import Sampling
     from ortops._runtime.library import get_library_path, register
 
@@ -28,7 +29,7 @@ __all__ = [
 _HOMES = {
     "Generator": "_generate.generator",
     "PagedCache": "_generate.cache",
-    "Request": "_generate.generator",
+    "Request": "_generate.request",
     "Sampling": "_generate.sampling",
     "fuse": "_fuse",
     "get_library_path": "_runtime.library",

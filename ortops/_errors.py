@@ -1,6 +1,7 @@
 """The one exception that ortops raises on purpose."""
 
 import importlib.util
+import numbers
 
 
 class OrtopsError(Exception):
@@ -19,3 +20,10 @@ def require_packages(extra: str, *names: str) -> None:
             f"this needs {', '.join(missing)}: install ortops with its {extra} extra "
             f"(pip install '.[{extra}]' in its source folder)"
         )
+
+
+def require_whole(least: int, **values: object) -> None:
+    """Raise unless each value, but for those that are None, is a whole number of that size."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
+            raise OrtopsError(f"{name} must be at least {least} and a whole number, not {value!r}")

@@ -13,6 +13,8 @@ from devices import driver_status, has_gpu
 
 from ortops._cli import main
 
+pytest_plugins = ["tiny_llama"]
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sanitize: a quick subset that reaches every kernel")

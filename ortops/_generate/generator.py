@@ -1,80 +1,54 @@
-"""Continuous batching: requests join and leave between steps, and share one cache."""
+"""`ortops.Generator`: requests go in, join the batch between steps, and come out as text."""
 
-import functools
-import operator
 import os
-from collections import deque
-from collections.abc import Iterable, Sequence
+import warnings
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+import onnxruntime as ort
 
-from ortops._errors import OrtopsError
-from ortops._generate.dense import DenseRunner
-from ortops._generate.paged import PagedRunner
-from ortops._generate.runner import (
-    Chunk,
-    Runner,
-    add_token_choice,
-    is_paged,
-    load_graph,
-    vocabulary_size,
-)
-from ortops._generate.sampling import Sampling, draw
-from ortops._generate.text import Tokenizer
+from ortops._errors import OrtopsError, one_line, require_whole
+from ortops._generate.cache import MAX_BATCH, MAX_STEP_TOKENS
+from ortops._generate.decoder import Decoder
+from ortops._generate.dense_runner import DenseRunner
+from ortops._generate.paged_runner import PagedRunner
+from ortops._generate.request import LogitsHook, Request, Sequence
+from ortops._generate.runner import NO_TOKEN, Runner
+from ortops._generate.sampling import Sampling
+from ortops._generate.scheduler import Scheduler
+from ortops._generate.tensors import Device
+from ortops._generate.text import TextStream
 from ortops._model.folder import ModelFolder
-from ortops._model.folders import read_json
-from ortops._runtime.device import choose_device
+from ortops._model.tokenizer import Message, Tokenizer
+from ortops._runtime.device import choose_device, quiet_options
 
-CACHE_TOKENS = 16384
-MAX_NEW_TOKENS = 128
+Prompt = str | Iterable[int] | Iterable[Message]
+
 _GREEDY = Sampling()
-
-Prompt = str | Sequence[int]
-
-
-class Request:
-    """One prompt and what has been generated for it so far. `Generator.submit` makes these."""
-
-    def __init__(
-        self, generator: "Generator", prompt: list[int], max_new_tokens: int, sampling: Sampling
-    ) -> None:
-        self.prompt: tuple[int, ...] = tuple(prompt)
-        self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
-        self._tokenizer = generator._tokenizer
-        self._sequence = prompt
-        self._cached = 0
-        self._final_length = len(prompt) + max_new_tokens
-        self._sampling = sampling
-        self._random = np.random.default_rng(sampling.seed)
-
-    @property
-    def tokens(self) -> list[int]:
-        """The new tokens, with the end-of-text token if one came."""
-        return self._sequence[len(self.prompt) :]
-
-    @property
-    def text(self) -> str:
-        """The new text. It only ever grows: half a character is held back until it is whole."""
-        tokens = self.tokens[:-1] if self.finish_reason == "stop" else self.tokens
-        text = self._tokenizer().continuation(self.prompt[-8:], tokens)
-        return text if self.finish_reason else text.rstrip("\ufffd")
 
 
 class Generator:
     """Generates for many prompts at once with a model from `ortops fuse --paged`.
 
-    A model that is not paged works too, one prompt after another. The tokenizer and config.json
-    are read from the model's folder; prompts given as token ids need neither. Use a generator
-    from one thread.
+    A model that is not paged works too, one prompt after another. The tokenizer and the
+    configuration are read from the model's folder; prompts given as token ids need neither. Use a
+    generator from one thread.
 
     Args:
         model: an ONNX file, or a folder that holds one.
         device: "cpu" or "cuda". By default, the GPU where there is one.
+        device_id: which GPU.
         cache_tokens: how many tokens the cache holds, for all requests together.
+        windowed_tokens: the same for sliding-window layers that have a pool of their own. It is
+            at least a window and a step, and by default a sixteenth of `cache_tokens`.
         max_batch: the most requests in one step.
         max_step_tokens: the most tokens in one step. Longer prompts go in chunks.
+        prefix_caching: reuse the cache of a prompt's beginning, if an earlier request had it too.
+        threads: how many CPU threads ORT uses. By default, one for each core.
+        session_options: for the model's session. The generator adds its own settings to them.
     """
 
     def __init__(
@@ -82,187 +56,233 @@ class Generator:
         model: str | os.PathLike[str],
         *,
         device: Literal["cpu", "cuda"] | None = None,
-        cache_tokens: int = CACHE_TOKENS,
-        max_batch: int = 32,
-        max_step_tokens: int = 1024,
+        device_id: int = 0,
+        cache_tokens: int = 16384,
+        windowed_tokens: int | None = None,
+        max_batch: int = MAX_BATCH,
+        max_step_tokens: int = MAX_STEP_TOKENS,
+        prefix_caching: bool = True,
+        threads: int | None = None,
+        session_options: ort.SessionOptions | None = None,
     ) -> None:
-        _require_positive(
-            cache_tokens=cache_tokens, max_batch=max_batch, max_step_tokens=max_step_tokens
-        )
-        self.device: str = choose_device(device)
-        path = ModelFolder(Path(model)).graph
-        folder = path.parent.absolute()
-        graph = load_graph(path)
-        self._vocabulary = vocabulary_size(graph)
-        self._context, self._stop_tokens = _read_settings(folder)
-        self._tokenizer = functools.cache(functools.partial(Tokenizer, folder))
-        self._max_step_tokens = max_step_tokens
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []  # oldest first
-        add_token_choice(graph)
-        longest = self._context or cache_tokens
+        require_whole(0, device_id=device_id)
+        require_whole(1, cache_tokens=cache_tokens, windowed_tokens=windowed_tokens)
+        require_whole(1, max_batch=max_batch, max_step_tokens=max_step_tokens, threads=threads)
+        self.device: str = choose_device(device, device_id)
+        where = Device(self.device, device_id if self.device == "cuda" else 0)
+        options = session_options or quiet_options()
+        options.intra_op_num_threads = threads or options.intra_op_num_threads
+        self._folder = ModelFolder(Path(model).absolute())
+        decoder = Decoder(self._folder)
+        self._context_length = decoder.context_length
+        self._stop_tokens = self._folder.stop_tokens
         self._runner: Runner
-        if is_paged(graph):
+        if decoder.is_paged:
             self._runner = PagedRunner(
-                graph,
-                folder,
-                self.device,
-                vocabulary=self._vocabulary,
+                decoder,
+                options,
+                where,
                 max_batch=min(max_batch, max_step_tokens),
                 cache_tokens=cache_tokens,
-                context=self._context,
+                windowed_tokens=windowed_tokens,
+                step_tokens=max(max_step_tokens, (decoder.rotary_switch or 0) + 1),
             )
         else:
-            self._runner = DenseRunner(graph, folder, self.device, min(longest, cache_tokens))
+            self._runner = DenseRunner(decoder, options, where, cache_tokens)
+        self._scheduler = Scheduler(
+            self._runner.layout,
+            max_batch=self._runner.max_batch,
+            max_step_tokens=max_step_tokens,
+            # A state holds only a sequence's end, so no other can start from its middle.
+            prefix_caching=prefix_caching and decoder.is_paged and not decoder.has_states,
+            rotary_switch=decoder.rotary_switch,
+        )
+        self._in_step = False
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._folder.tokenizer
 
     @property
     def pending(self) -> int:
         """How many requests have not finished."""
-        return len(self._waiting) + len(self._running)
-
-    def generate(
-        self,
-        prompts: Iterable[Prompt],
-        *,
-        max_new_tokens: int = MAX_NEW_TOKENS,
-        sampling: Sampling = _GREEDY,
-        chat: bool = False,
-    ) -> list[Request]:
-        """Run these prompts to their ends. If one is refused, none is started."""
-        if isinstance(prompts, str):
-            raise OrtopsError("generate takes a list of prompts, not one string")
-        requests = [self._request(prompt, max_new_tokens, sampling, chat) for prompt in prompts]
-        self._waiting.extend(requests)
-        for request in requests:
-            while request.finish_reason is None:
-                self.step()
-        return requests
+        return self._scheduler.pending
 
     def submit(
         self,
         prompt: Prompt,
         *,
-        max_new_tokens: int = MAX_NEW_TOKENS,
+        max_new_tokens: int = 128,
         sampling: Sampling = _GREEDY,
+        stop: str | Iterable[str] = (),
         chat: bool = False,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        logits_hook: LogitsHook | None = None,
     ) -> Request:
-        """Queue text or token ids. With `chat`, the text is a user's message in the template."""
-        request = self._request(prompt, max_new_tokens, sampling, chat)
-        self._waiting.append(request)
-        return request
+        """Queue a request.
+
+        Args:
+            prompt: text, token ids, or a chat as a list of messages with a role and a content.
+            max_new_tokens: the most tokens to generate.
+            sampling: how they are chosen.
+            stop: strings that end the text. They are no part of it.
+            chat: make the text a user's message.
+            tools: JSON schemas of the functions that the model may call in a chat.
+            template_arguments: other variables of the chat template, such as `enable_thinking`.
+            logits_hook: is called with the request and its logits before each draw, and changes
+                them in place or returns new ones.
+        """
+        require_whole(1, max_new_tokens=max_new_tokens or 0)
+        if not isinstance(sampling, Sampling):
+            raise OrtopsError(f"sampling must be an ortops.Sampling, not {sampling!r}")
+        if logits_hook is not None and not callable(logits_hook):
+            raise OrtopsError(f"logits_hook must be a function, not {logits_hook!r}")
+        variables = {**(template_arguments or {}), **({"tools": list(tools)} if tools else {})}
+        token_ids = self._encode(prompt, chat, variables)
+        self._require_fit(token_ids, max_new_tokens)
+        stop_tokens, stop_strings = self._stops(stop)
+        sequence = Sequence(
+            token_ids,
+            stop_tokens,
+            TextStream(self._folder, stop_strings),
+            max_new_tokens=max_new_tokens,
+            sampling=sampling,
+            logits_hook=logits_hook,
+        )
+        self._scheduler.add(sequence)
+        return sequence
 
     def cancel(self, request: Request) -> None:
         """Stop a request and free its blocks. It keeps the tokens that it has."""
-        if request in self._waiting:
-            self._waiting.remove(request)
-            request.finish_reason = "cancelled"
-        elif request in self._running:
-            self._evict(request)
-            request.finish_reason = "cancelled"
+        if not isinstance(request, Sequence):
+            raise OrtopsError(f"cancel takes a request from submit, not {request!r}")
+        self._scheduler.cancel(request)
 
     def step(self) -> list[Request]:
-        """Run the model once, and return the requests that gained a token."""
-        batch = self._schedule()
-        if not batch:
-            return []
-        chunks = [
-            Chunk(request, request._cached, request._sequence[request._cached : end])
-            for request, end in batch
-        ]
-        ready = [row for row, (request, end) in enumerate(batch) if end == len(request._sequence)]
-        sampled = any(batch[row][0]._sampling.temperature for row in ready)
-        best, logits = self._runner.run(chunks, with_logits=sampled)
-        tokens = {}
-        for row in ready:
-            request = batch[row][0]
-            if logits is not None and request._sampling.temperature:
-                tokens[request] = draw(logits[row], request._sampling, request._random)
-            else:
-                tokens[request] = int(best[row])
-        for request, end in batch:
-            request._cached = end
-        for request, token in tokens.items():
-            self._append(request, token)
-        return list(tokens)
+        """Run the model once, and return the requests that gained a token or failed."""
+        if self._in_step:  # the last one was interrupted
+            self._scheduler.reset()
+        self._in_step = True
+        batch = self._scheduler.schedule()
+        changed = self._run(batch) if batch else []
+        self._in_step = False
+        return changed
 
-    def _schedule(self) -> list[tuple[Request, int]]:
-        """The requests of the next step, each with the position where its chunk ends.
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        n: int = 1,
+        sampling: Sampling = _GREEDY,
+        **options: Any,
+    ) -> list[Request]:
+        """Run `n` samples of each prompt to their ends, with the options of `submit`.
 
-        Older requests go first and take blocks from the youngest, which is recomputed later. The
-        oldest always fits by itself, so every request finishes.
+        If one prompt is refused, none is started. One that fails later gives a warning.
         """
-        batch: list[tuple[Request, int]] = []
-        budget = self._max_step_tokens
-        while budget and (len(batch) < len(self._running) or self._admit()):
-            request = self._running[len(batch)]
-            if self._runner.reserve(request, len(request._sequence)):
-                end = min(len(request._sequence), request._cached + budget)
-                budget -= end - request._cached
-                batch.append((request, end))
-            else:
-                self._waiting.appendleft(self._running[-1])
-                self._evict(self._running[-1])
-        return batch
+        if isinstance(prompts, str):
+            raise OrtopsError("generate takes a list of prompts, not one string")
+        require_whole(1, n=n or 0)
+        requests = []
+        try:
+            for prompt in prompts:
+                for index in range(n):
+                    settings = sampling.for_sample(index) if index else sampling
+                    requests.append(self.submit(prompt, sampling=settings, **options))
+            for request in requests:
+                while request.finish_reason is None:
+                    self.step()
+        except BaseException:
+            for request in requests:  # the caller has no other way to reach them
+                self.cancel(request)
+            raise
+        for index, request in enumerate(requests):
+            if request.error:
+                warnings.warn(f"request {index} failed: {request.error}", stacklevel=2)
+        return requests
 
-    def _admit(self) -> bool:
-        if not self._waiting or len(self._running) == self._runner.max_batch:
-            return False
-        if not self._runner.reserve(self._waiting[0], len(self._waiting[0]._sequence)):
-            return False
-        self._running.append(self._waiting.popleft())
-        return True
+    def stream(self, prompt: Prompt | Request, **options: Any) -> Iterator[str]:
+        """The text of a request as it comes, or of a prompt with the options of `submit`.
 
-    def _evict(self, request: Request) -> None:
-        self._running.remove(request)
-        self._runner.release(request)
-        request._cached = 0
+        Other requests advance meanwhile. Closing the iterator early cancels this one.
+        """
+        return self._follow(
+            prompt if isinstance(prompt, Request) else self.submit(prompt, **options)
+        )
 
-    def _append(self, request: Request, token: int) -> None:
-        request._sequence.append(token)
-        if token in self._stop_tokens:
-            request.finish_reason = "stop"
-        elif len(request._sequence) == request._final_length:
-            request.finish_reason = "length"
-        if request.finish_reason:
-            self._evict(request)
+    def _follow(self, request: Request) -> Iterator[str]:
+        shown = 0
+        try:
+            while True:
+                finished, text = request.finish_reason, request.text
+                if len(text) > shown:
+                    yield text[shown:]
+                    shown = len(text)
+                if finished:
+                    break
+                self.step()
+        finally:
+            self.cancel(request)
+        if request.error:
+            raise OrtopsError(request.error)
 
-    def _request(
-        self, prompt: Prompt, max_new_tokens: int, sampling: Sampling, chat: bool
-    ) -> Request:
-        _require_positive(max_new_tokens=max_new_tokens)
+    def _run(self, batch: list[Sequence]) -> list[Request]:
+        try:
+            predictions = self._runner.run(batch)
+        except Exception as error:  # ORT's exceptions share no narrower base
+            self._scheduler.blame(batch, f"the model failed: {one_line(error)}")
+            return [sequence for sequence in batch if sequence.error]
+        changed: list[Request] = []
+        for sequence, token, logprob in predictions:
+            self._scheduler.advance(sequence)
+            if sequence.end < len(sequence.token_ids) or sequence.finish_reason == "cancelled":
+                continue
+            if token == NO_TOKEN and not sequence.error:
+                sequence.fail("its logits are not finite; the model may overflow in 16 bits")
+            if not sequence.error:
+                sequence.append(token, logprob)
+            changed.append(sequence)
+        return changed
+
+    def _encode(self, prompt: Any, chat: bool, variables: dict[str, Any]) -> "array[int]":
+        items: list[Any]
         if isinstance(prompt, str):
-            prompt = self._tokenizer().encode(prompt, chat)
-        elif chat:
-            raise OrtopsError("a chat prompt must be text, not token ids")
-        tokens = [operator.index(token) for token in prompt]
-        if not tokens:
+            items = [{"role": "user", "content": prompt}] if chat else self.tokenizer.encode(prompt)
+        else:
+            items = list(prompt) if isinstance(prompt, Iterable) else [None]
+        if items and isinstance(items[0], Mapping):
+            return array("i", self.tokenizer.encode_chat(items, **variables))
+        if chat or variables:
+            raise OrtopsError("a chat template takes messages, or text with chat=True")
+        try:
+            return array("i", items)
+        except (TypeError, OverflowError) as error:
+            raise OrtopsError(
+                f"a prompt is text, token ids or a list of messages: {one_line(error)}"
+            ) from error
+
+    def _require_fit(self, token_ids: "array[int]", max_new_tokens: int) -> None:
+        if not token_ids:
             raise OrtopsError("the prompt is empty")
-        for token in (min(tokens), max(tokens)):
-            if not 0 <= token < self._vocabulary:
-                raise OrtopsError(f"token {token} is outside the vocabulary of {self._vocabulary}")
-        for what, limit in ("model's context", self._context), ("cache", self._runner.capacity):
+        vocabulary, tokens = self._runner.vocabulary, np.asarray(token_ids)
+        for token in (tokens.min(), tokens.max()):
+            if not 0 <= token < vocabulary:
+                raise OrtopsError(f"token {token} is outside the vocabulary of {vocabulary}")
+        limits = {"model's context": self._context_length, "cache": self._runner.layout.capacity}
+        for what, limit in limits.items():
             if limit and len(tokens) + max_new_tokens - 1 > limit:  # the last token is never fed
                 raise OrtopsError(
                     f"a prompt of {len(tokens)} tokens and {max_new_tokens} new ones can never "
                     f"fit in the {what} of {limit} tokens"
                 )
-        return Request(self, tokens, max_new_tokens, sampling)
 
-
-def _read_settings(folder: Path) -> tuple[int | None, set[int]]:
-    """The model's context length, where it states one, and its end-of-text tokens."""
-    config = read_json(folder / "config.json")
-    config |= config.get("text_config", {})
-    served = read_json(folder / "genai_config.json").get("model", {})
-    lengths = (config.get("max_position_embeddings"), config.get("n_positions"))
-    context = next(filter(None, (*lengths, served.get("context_length"))), None)
-    for settings in (read_json(folder / "generation_config.json"), config, served):
-        if (stop := settings.get("eos_token_id")) is not None:
-            return context, set(stop) if isinstance(stop, list) else {stop}
-    return context, set()
-
-
-def _require_positive(**values: int) -> None:
-    for name, value in values.items():
-        if operator.index(value) < 1:
-            raise OrtopsError(f"{name} must be at least 1, not {value}")
+    def _stops(self, stop: str | Iterable[str]) -> tuple[frozenset[int], tuple[str, ...]]:
+        """A request's stop tokens and strings. A special token has no text, so it stops by id."""
+        strings = (
+            tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+        )
+        if not all(isinstance(string, str) and string for string in strings):
+            raise OrtopsError(f"stop must be strings that are not empty, not {stop!r}")
+        special = self.tokenizer.special_tokens if strings else {}
+        return self._stop_tokens.union(special[s] for s in strings if s in special), strings

@@ -1,77 +1,83 @@
 """From whatever the user names to a model that the generator runs well, converted only once."""
 
 import functools
-import hashlib
 import importlib.util
-import re
 import sys
-import tempfile
 from pathlib import Path
 
-from ortops import __version__
 from ortops._errors import OrtopsError
 from ortops._export.export import export
 from ortops._fuse import fuse
-from ortops._generate.runner import is_paged, load_graph
-from ortops._model.folder import ModelFolder
-from ortops._model.folders import cache_folder, copy_companions, staged
+from ortops._model.cache import cached_conversion
+from ortops._model.folder import DEFAULT_GRAPH, ModelFolder
+from ortops._model.staging import scratch_folder
 from ortops._progress import fusion_progress
+from ortops.passes.graph import files
 
 
-def prepare(name: str, dtype: str | None) -> Path:
+def prepare(
+    name: str, *, device: str, dtype: str | None, weights: str | None, kv_cache: str | None
+) -> Path:
     """The converted model for an ONNX file or folder, a checkpoint folder or a Hugging Face id."""
-    source = Path(name)
-    if _means_onnx(source):
-        if dtype:
-            raise OrtopsError(f"--dtype applies to an export, and {name} is already an ONNX model")
-        return _prepare_onnx(ModelFolder(source).graph)
-    dtype = dtype or "float32"
-    identity = _fingerprint(source) if source.is_dir() else name
-    cached = _cache_entry(source.resolve().name, f"{identity} {dtype}")
-    if not cached.exists():
-        with staged(cached) as folder, tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            _convert(export(name, Path(scratch), dtype), folder)
-    return cached / "model.onnx"
+    if not _means_onnx(Path(name)):
+        # ORT's CPU provider computes in float32 alone.
+        dtype = dtype or "float32"
+        return _prepare_checkpoint(name, dtype, weights, kv_cache)
+    if dtype or weights:
+        option = "--dtype" if dtype else "--weights"
+        raise OrtopsError(f"{option} applies to an export, and {name} is already an ONNX model")
+    return _prepare_onnx(ModelFolder(Path(name)), kv_cache)
 
 
 def _means_onnx(path: Path) -> bool:
-    return path.is_file() or path.suffix == ".onnx" or any(path.glob("*.onnx"))
+    if not path.is_dir():
+        return path.exists() or path.suffix == ".onnx"
+    folder = ModelFolder(path)
+    # Some checkpoints bring exports of their own in onnx/.
+    return any(path.glob("*.onnx")) or bool(folder.graphs and not folder.checkpoint_weights)
 
 
-def _prepare_onnx(path: Path) -> Path:
-    graph = load_graph(path)
-    if is_paged(graph) and any(node.domain == "ortops" for node in graph.graph.node):
-        return path
-    cached = _cache_entry(path.absolute().parent.name, f"{path.name} {_fingerprint(path.parent)}")
-    if not cached.exists():
-        with staged(cached) as folder:
-            _convert(path, folder)
-    return cached / "model.onnx"
+def _prepare_checkpoint(name: str, dtype: str, weights: str | None, kv_cache: str | None) -> Path:
+    checkpoint = ModelFolder(Path(name)) if Path(name).is_dir() else None
+
+    def export_and_convert(destination: Path) -> None:
+        with scratch_folder(destination) as scratch:
+            graph = export(name, scratch, dtype)
+            _convert(graph, kv_cache, destination)
+
+    source = Path(name).resolve() if Path(name).is_dir() else Path(name)
+    sources = [*checkpoint.checkpoint_weights, *checkpoint.companions] if checkpoint else []
+    identity = f"{source} {dtype} {weights} {kv_cache}"
+    return cached_conversion(source.name, identity, sources, export_and_convert)
 
 
-def _convert(source: Path, folder: Path) -> None:
-    destination = folder / "model.onnx"
-    norms = importlib.util.find_spec("onnxscript") is not None
-    convert = functools.partial(fuse, source, destination, norms=norms, pack_qkv=True)
+def _prepare_onnx(folder: ModelFolder, kv_cache: str | None) -> Path:
+    model = files.load(folder.graph)
+    if not kv_cache and any(given.name == "block_table" for given in model.graph.inputs):
+        return folder.graph
+    sources = [folder.graph, *files.data_files(model), *folder.companions]
+    del model  # its inline weights are about to be loaded again
+    identity = f"{folder.graph.parent.resolve() / folder.graph.name} {kv_cache}"
+    convert = functools.partial(_convert, folder.graph, kv_cache)
+    return cached_conversion(folder.root.resolve().name, identity, sources, convert)
+
+
+def _convert(graph: Path, kv_cache: str | None, destination: Path) -> None:
     with fusion_progress() as progress:
+        convert = functools.partial(
+            fuse,
+            graph,
+            destination / DEFAULT_GRAPH,
+            norms=importlib.util.find_spec("onnxscript") is not None,
+            pack_qkv=True,
+            progress=progress,
+        )
         try:
-            report = convert(paged=True, last_token_logits=True, progress=progress)
+            report = convert(paged=True, last_token_logits=True, kv_cache=kv_cache)
         except OrtopsError as refusal:
-            report = convert(progress=progress)
-            reason = str(refusal).replace(str(source), "this")
+            if kv_cache:
+                raise
+            report = convert()
+            reason = str(refusal).removeprefix(f"{graph}: ")
             print(f"Prompts will run one at a time: {reason}", file=sys.stderr)
     print(report.summary, file=sys.stderr)
-    copy_companions(source.parent, folder)
-
-
-def _fingerprint(folder: Path) -> str:
-    """Changes when any file that may belong to the model changes."""
-    kinds = re.compile(r"onnx|\.(safetensors|bin|data|json|jinja|model)$")
-    files = sorted(f for f in folder.iterdir() if f.is_file() and kinds.search(f.name))
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return f"{folder.resolve()} {stamps}"
-
-
-def _cache_entry(label: str, identity: str) -> Path:
-    digest = hashlib.sha256(f"{__version__} {identity}".encode(errors="replace")).hexdigest()
-    return cache_folder() / "models" / f"{label}-{digest[:12]}"

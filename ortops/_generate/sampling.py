@@ -1,47 +1,75 @@
-"""Draw a token from logits."""
+"""How a request's tokens are chosen."""
 
 import math
-from dataclasses import dataclass
+import numbers
+import random
+import secrets
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ortops._errors import OrtopsError
+from ortops._errors import OrtopsError, require_whole
+
+# SampleTokens' inputs after the logits, each with one entry for each sequence.
+SAMPLER_INPUTS: dict[str, type] = {
+    "ortops.temperature": np.float32,
+    "ortops.top_p": np.float32,
+    "ortops.top_k": np.int32,
+    "ortops.seed": np.int64,
+    "ortops.position": np.int32,
+}
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class Sampling:
     """How tokens are chosen. The default is greedy.
 
-    Each request draws from a stream of its own, so a seed gives the same text in any batch.
+    The penalties apply first, then the temperature, top-k and top-p. Each request draws from a
+    stream of its own, so a seed gives the same text in any batch.
+
+    Attributes:
+        temperature: 0 is greedy, whatever top-p and top-k are.
+        top_p: keeps the likeliest tokens that together reach this probability.
+        seed: by default, a new one for each request.
+        top_k: keeps this many of the likeliest tokens; 0 keeps all.
+        repetition_penalty: divides the positive logits, and multiplies the negative ones, of the
+            tokens in the prompt and the answer.
+        presence_penalty: is subtracted from the logits of the tokens in the answer.
     """
 
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int | None = None
+    _: KW_ONLY
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
+        for name in ("temperature", "top_p", "repetition_penalty", "presence_penalty"):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Real) or not math.isfinite(value):
+                raise OrtopsError(f"{name} must be a finite number, not {value!r}")
+        if self.temperature < 0:
             raise OrtopsError(f"the temperature must be 0 or more, not {self.temperature}")
         if not 0 < self.top_p <= 1:
             raise OrtopsError(f"top-p must be above 0 and at most 1, not {self.top_p}")
-        if self.top_p < 1 and self.temperature == 0:
-            raise OrtopsError("top-p needs a temperature above 0; at 0 the choice is greedy")
-        if self.seed is not None and self.seed < 0:
-            raise OrtopsError(f"the seed must be 0 or more, not {self.seed}")
+        if self.repetition_penalty <= 0:
+            raise OrtopsError(f"repetition_penalty must be above 0, not {self.repetition_penalty}")
+        require_whole(0, top_k=self.top_k, seed=self.seed)
 
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0
 
-def draw(logits: NDArray[np.float32], sampling: Sampling, random: np.random.Generator) -> int:
-    largest = logits.max()
-    if not np.isfinite(largest):
-        raise OrtopsError("the model's logits are not finite; it may overflow in 16 bits")
-    with np.errstate(over="ignore"):
-        weights = np.exp((logits - largest).astype(np.float64) / sampling.temperature)
-    total = weights.sum()
-    # Tokens this light cannot together reach the tail that top-p cuts, which spares sorting them.
-    tokens = np.flatnonzero(weights >= (1 - sampling.top_p) * total / len(weights))
-    if sampling.top_p < 1:
-        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
-        tokens = tokens[: np.searchsorted(weights[tokens].cumsum(), sampling.top_p * total) + 1]
-    running = weights[tokens].cumsum()
-    return int(tokens[np.searchsorted(running, random.random() * running[-1], side="right")])
+    def for_sample(self, index: int) -> "Sampling":
+        """The settings of a further sample of the same prompt."""
+        if self.seed is None:
+            return self
+        return replace(self, seed=random.Random(f"{self.seed} {index}").getrandbits(63))
+
+    def operator_inputs(self) -> tuple[float, float, int, int]:
+        """One request's SAMPLER_INPUTS but for the position, in the ranges of their types."""
+        seed = secrets.randbits(63) if self.seed is None else int(self.seed) % 2**63
+        return min(self.temperature, _LARGEST_FLOAT), self.top_p, min(self.top_k, 2**31 - 1), seed

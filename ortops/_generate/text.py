@@ -1,72 +1,79 @@
-"""Between text and tokens: the model's tokenizer, and files of prompts."""
+"""A request's text as its tokens come, and files of prompts."""
 
 import codecs
 import json
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from ortops._errors import OrtopsError, one_line
-
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from ortops._errors import OrtopsError
+from ortops._model.folder import ModelFolder
 
 
-class Tokenizer:
-    """The Hugging Face tokenizer in a folder, read by onnxruntime-extensions."""
+class _Piece(NamedTuple):
+    """What one token adds to the text, and what is left over for the next."""
 
-    def __init__(self, folder: Path) -> None:
-        if not (folder / "tokenizer_config.json").is_file():
-            raise OrtopsError(
-                f"{folder} has no tokenizer_config.json: copy the model's tokenizer files there"
-            )
-        from onnxruntime_extensions import pp_api  # slow: it imports torch where that is installed
+    text: str = ""
+    held: str = ""  # may be the start of a stop string
+    partial: bytes = b""  # the start of a character
+    stopped: bool = False
 
-        try:
-            self._tokenizer = pp_api.Tokenizer(str(folder))
-        except (RuntimeError, ValueError) as error:
-            raise OrtopsError(
-                f"cannot read the tokenizer in {folder}: {one_line(error)}"
-            ) from error
 
-    def encode(self, text: str, chat: bool = False) -> list[int]:
-        if re.search("[\0\ud800-\udfff]", text):  # the tokenizer would stop there without a word
-            raise OrtopsError("the prompt holds a NUL character or bytes that are not UTF-8")
-        if chat:
-            message = json.dumps([{"role": "user", "content": text}], ensure_ascii=False)
-            try:
-                text = self._tokenizer.apply_chat_template(message)
-            except (RuntimeError, ValueError) as error:
-                raise OrtopsError(
-                    f"the model has no chat template that can be used: {one_line(error)}"
-                ) from error
-        # A template writes its own start token.
-        self._tokenizer.update_options({"add_special_tokens": not chat})
-        return list(self._tokenizer.tokenize(text))
+class TextStream:
+    """Decodes each token once, and ends the text before the first stop string.
 
-    def continuation(self, context: Sequence[int], tokens: Sequence[int]) -> str:
-        """The text that `tokens` add to `context`. Some tokenizers drop a text's first space."""
-        before, whole = self._decode(context), self._decode([*context, *tokens])
-        return whole[len(before) :] if whole.startswith(before) else self._decode(tokens)
+    A token changes the stream by one append, so an interrupt leaves it consistent.
+    """
 
-    def _decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.detokenize(list(tokens))[0]) if tokens else ""
+    def __init__(self, folder: ModelFolder, stop_strings: tuple[str, ...] = ()) -> None:
+        self.stop_strings = stop_strings
+        self._folder = folder  # its tokenizer is not needed until text is
+        self._pieces = [_Piece()]
+        self._joined = (0, "")
+
+    @property
+    def token_count(self) -> int:
+        return len(self._pieces) - 1
+
+    @property
+    def stopped(self) -> bool:
+        return self._pieces[-1].stopped
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            last = self._pieces[-1]
+            data = last.partial + self._folder.tokenizer.token_bytes(token)
+            decoded, used = codecs.utf_8_decode(data, "replace", False)
+            text = last.held + decoded
+            if stops := [text.index(stop) for stop in self.stop_strings if stop in text]:
+                self._pieces.append(_Piece(text[: min(stops)], stopped=True))
+            else:
+                safe = self._safe_length(text)
+                self._pieces.append(_Piece(text[:safe], text[safe:], data[used:]))
+
+    def read(self, final: bool) -> str:
+        """The text so far. If it is `final`, nothing is held back."""
+        count, text = self._joined
+        text += "".join(piece.text for piece in self._pieces[count:])
+        self._joined = (len(self._pieces), text)
+        last = self._pieces[-1]
+        return text + last.held + last.partial.decode(errors="replace") if final else text
+
+    def _safe_length(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self.stop_strings):
+                return start
+        return len(text)
 
 
 def read_prompts(data: bytes, name: str) -> list[str]:
-    """One prompt for each line that is not blank, from UTF-8, or UTF-16 or -32 with its mark."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
+    """One prompt for each line that is not blank, from UTF-8, UTF-16 or UTF-32."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = len((data[: error.start] + b".").splitlines())
+        line = len((error.object[: error.start] + b".").splitlines())
         raise OrtopsError(
-            f"{name}, line {line}: not {encoding.upper()} text; save the file as UTF-8"
+            f"{name}, line {line}: not {error.encoding.upper()} text; save the file as UTF-8"
         ) from error
     if "\0" in text:
         raise OrtopsError(f"{name} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")

@@ -20,6 +20,7 @@ class ChatTemplate:
     """A folder's template. Some models have a second one, for chats with tools."""
 
     def __init__(self, folder: Path, tokenizer_config: Mapping[str, Any]) -> None:
+        found: Any
         if (file := folder / "chat_template.jinja").is_file():
             found = file.read_text("utf-8-sig")
         else:

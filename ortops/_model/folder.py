@@ -85,6 +85,16 @@ class ModelFolder:
     def companions(self) -> list[Path]:
         return [self.root / name for name in COMPANIONS if (self.root / name).is_file()]
 
+    @property
+    def checkpoint_weights(self) -> list[Path]:
+        """A checkpoint's weights and their index. A graph names its own."""
+        patterns = ("*.safetensors", "pytorch_model*.bin", "*.index.json")
+        return [file for pattern in patterns for file in self.root.glob(pattern)]
+
+    @cached_property
+    def genai_config(self) -> dict[str, Any]:
+        return read_json(self.root / GENAI_CONFIG)
+
     @cached_property
     def config(self) -> dict[str, Any]:
         """config.json, with the settings of a multimodal model's language model on top."""
@@ -131,7 +141,7 @@ class ModelFolder:
 
     @property
     def _served(self) -> dict[str, Any]:
-        return section(read_json(self.root / GENAI_CONFIG), "model")
+        return section(self.genai_config, "model")
 
     @property
     def _rope(self) -> tuple[str | None, dict[str, Any]]:

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from ortops._errors import OrtopsError
-from ortops._model.folders import read_json, staged
+from ortops._model.folder import read_json
+from ortops._model.staging import staged
 from ortops._runtime.library import cuda_architectures, get_library_path
 
 _CONFIG = "genai_config.json"

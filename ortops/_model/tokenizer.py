@@ -80,7 +80,7 @@ class Tokenizer:
         # Decoders drop the first space of a text, so the token is decoded behind another.
         text = self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
         if "\ufffd" in text:
-            symbols = self._backend.id_to_token(token)
+            symbols = self._backend.id_to_token(token) or ""
             if fallback := re.fullmatch("<0x([0-9A-F]{2})>", symbols):
                 return bytes.fromhex(fallback[1])
             if all(symbol in _BYTE_OF for symbol in symbols):
@@ -158,7 +158,7 @@ class _SpecialTokenGuard:
         return f"<{self._mark}:{self._ids[special]}>"
 
     @cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         added, aliases = backend.get_added_tokens_decoder(), {}

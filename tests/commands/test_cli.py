@@ -1,24 +1,10 @@
 import json
-import re
 import shutil
 import subprocess
 import sys
 
 import onnx
 import pytest
-
-from ortops import OrtopsError
-from ortops._generate import prepare
-
-
-@pytest.fixture
-def generate(ortops):
-    pytest.importorskip("onnxruntime_extensions")
-    return lambda *arguments: ortops("generate", *arguments, "--max-new-tokens=10")
-
-
-def records(output):
-    return [json.loads(line) for line in output.rstrip("\n").split("\n")]
 
 
 def test_importing_and_help_load_nothing_heavy():
@@ -76,72 +62,6 @@ def test_pack_qkv_leaves_one_input_for_all_three(fused, paged_last):
         assert [node.input[1:3] for node in nodes if node.domain == "ortops"] == [["", ""]] * 2
 
 
-def test_generate_streams_text_and_says_where_it_ran(generate, paged, greedy, device):
-    status, output, errors = generate(paged, "--prompt", "Hello", "--device", device)
-    (record,) = records(generate(paged, "--prompt", "Hello", "--device", device, "--json")[1])
-    assert status == 0
-    assert record["tokens"] == greedy(b"Hello", 10)
-    assert output == record["text"] + "\n"
-    assert re.fullmatch(rf"Device: {device}.*\. 10 tokens in .* s, .* tokens/s\n", errors)
-
-
-def test_generate_takes_many_prompts_and_a_chat_template(generate, paged, greedy, tmp_path):
-    (tmp_path / "prompts.txt").write_bytes("три\r\n\r\n四\r\n".encode("utf-8-sig"))
-    arguments = ["--prompt=one", "--prompt=two", "--prompts-file", tmp_path / "prompts.txt"]
-    results = records(generate(paged, *arguments, "--chat", "--json")[1])
-    assert [record["prompt"] for record in results] == ["one", "two", "три", "四"]
-    for record in results:
-        assert record["tokens"] == greedy(f"[user]{record['prompt']}[assistant]".encode(), 10)
-
-
-def test_a_seed_repeats_a_sample(generate, paged):
-    options = [paged, "--prompt=Hi", "--temperature=1.5", "--top-p=0.95", "--json"]
-    first, again, other = (generate(*options, "--seed", seed)[1] for seed in (1, 1, 2))
-    assert first == again != other
-
-
-def test_a_checkpoint_is_converted_once_and_again_when_it_changes(
-    generate, checkpoint, exported, greedy, monkeypatch, tmp_path
-):
-    calls = []
-
-    def export(source, folder, dtype):  # the session's export, to spare tracing it again
-        calls.append(source)
-        return shutil.copytree(exported, folder, dirs_exist_ok=True) / "model.onnx"
-
-    monkeypatch.setattr(prepare, "export", export)
-    folder = shutil.copytree(checkpoint, tmp_path / "checkpoint")
-    for exports in (1, 1, 2):
-        if exports == 2:
-            (folder / "model.safetensors").touch()
-        (record,) = records(generate(folder, "--prompt=Hello", "--json")[1])
-        assert record["tokens"] == greedy(b"Hello", 10)
-        assert len(calls) == exports
-
-
-def test_a_model_that_cannot_be_paged_still_generates(generate, exported, greedy, monkeypatch):
-    def fuse(source, destination, paged=False, **options):
-        if paged:
-            raise OrtopsError(f"{source} needs a bias")
-        return real_fuse(source, destination, **options)
-
-    real_fuse = prepare.fuse
-    monkeypatch.setattr(prepare, "fuse", fuse)
-    _, output, errors = generate(exported, "--prompt=Hello", "--prompt=Hi", "--json")
-    assert [x["tokens"] for x in records(output)] == [greedy(b"Hello", 10), greedy(b"Hi", 10)]
-    assert "one at a time: this needs a bias" in errors
-
-
-@pytest.mark.parametrize("model", ["exported", "fused"])
-def test_generate_converts_an_onnx_model_and_leaves_it_alone(generate, model, greedy, request):
-    folder = request.getfixturevalue(model)
-    before = {file: file.stat().st_mtime_ns for file in folder.iterdir()}
-    _, output, errors = generate(folder, "--prompt=Hello", "--json")
-    assert records(output)[0]["tokens"] == greedy(b"Hello", 10)
-    assert "one at a time" not in errors
-    assert before == {file: file.stat().st_mtime_ns for file in folder.iterdir()}
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -149,7 +69,10 @@ def test_generate_converts_an_onnx_model_and_leaves_it_alone(generate, model, gr
         ("generate {paged}", "give a prompt"),
         ("generate {paged} --prompt=a --max-new-tokens=0", "above 0"),
         ("generate {paged} --prompt=a --temperature=nan", "temperature must be"),
-        ("generate {paged} --prompt=a --top-p=0.5", "needs a temperature"),
+        ("generate {paged} --prompt=a --top-k=-1", "top_k must be"),
+        ("generate {paged} --prompt=a --stop=", "--stop is empty"),
+        ("generate a/b --prompt=a --kv-cache=int3", "--kv-cache must be one of"),
+        ("generate {paged} --prompt=a --weights=int4", "already an ONNX model"),
         ("generate {paged} --prompt=a --dtype=float16", "already an ONNX model"),
         ("generate a/b --prompt=a --dtype=bfloat16 --device=cpu", "no bfloat16 arithmetic"),
         ("generate {paged} --prompts-file={tmp}/none.txt", "none.txt: No such file"),

@@ -35,7 +35,7 @@ def load(path: Path) -> ir.Model:
     """The model, with its external weights checked but left on disk."""
     model = _parse(path)
     locate = functools.cache(functools.partial(_locate, path))
-    for tensor, _ in _tensors(model):
+    for tensor, _ in all_tensors(model):
         if not isinstance(tensor, ir.ExternalTensor):
             continue
         tensor.base_dir, size = locate(str(tensor.location))
@@ -67,7 +67,7 @@ def _locate(model: Path, location: str) -> tuple[Path, int]:
 
 def inline_small_tensors(model: ir.Model) -> None:
     """Read in the small external tensors, since shape inference and rewriters need their values."""
-    for tensor, replace in _tensors(model):
+    for tensor, replace in all_tensors(model):
         if isinstance(tensor, ir.ExternalTensor) and tensor.nbytes < _INLINE_TENSOR:
             proto = onnx.TensorProto(
                 name=tensor.name,
@@ -112,7 +112,7 @@ def _file(tensor: ir.ExternalTensor) -> Path:
     return Path(tensor.base_dir, tensor.location)
 
 
-def _tensors(
+def all_tensors(
     model: ir.Model,
 ) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]:
     """Each tensor of the model, with a function that replaces it."""
@@ -135,7 +135,7 @@ def _tensors(
 
 
 def data_files(model: ir.Model) -> set[Path]:
-    return {_file(t) for t, _ in _tensors(model) if isinstance(t, ir.ExternalTensor)}
+    return {_file(t) for t, _ in all_tensors(model) if isinstance(t, ir.ExternalTensor)}
 
 
 def data_path(model: Path) -> Path:
@@ -160,7 +160,7 @@ def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
 def save(model: ir.Model, path: Path, progress: Callable[[int, int], None]) -> None:
     """Write the model, and stream its external weights to one file. `model` is spent afterwards."""
     inline_small_tensors(model)
-    if data_files(model) or sum(tensor.nbytes for tensor, _ in _tensors(model)) > _INLINE_MODEL:
+    if data_files(model) or sum(tensor.nbytes for tensor, _ in all_tensors(model)) > _INLINE_MODEL:
         with data_path(path).open("wb") as file:
             _write_weights(model, file, data_path(path).name, progress)
     path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
@@ -171,7 +171,7 @@ def _write_weights(
 ) -> None:
     tensors = [
         (tensor, replace)
-        for tensor, replace in _tensors(model)
+        for tensor, replace in all_tensors(model)
         if tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _INLINE_TENSOR
     ]
     done, total = 0, sum(tensor.nbytes for tensor, _ in tensors)

@@ -97,19 +97,3 @@ def paged_last(exported):
 @pytest.fixture
 def paged_copy(paged, tmp_path):
     return shutil.copytree(paged, tmp_path / "copy")
-
-
-@pytest.fixture
-def ortops(capsys, monkeypatch, tmp_path):
-    """Runs the command line with an empty cache; returns its status, output and errors."""
-    monkeypatch.setenv("ORTOPS_CACHE", str(tmp_path / "cache"))
-
-    def run(*arguments):
-        capsys.readouterr()
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
