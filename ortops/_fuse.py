@@ -18,6 +18,7 @@ from ortops._report import Report
 from ortops._runtime.schemas import refuse_unknown_attributes
 from ortops.passes.adopt import AdoptNodesPass
 from ortops.passes.attention.fuse import FuseAttentionPass
+from ortops.passes.fallbacks import FALLBACK
 from ortops.passes.graph import files
 from ortops.passes.graph.flow import OURS, STOCK, Unproven
 from ortops.passes.norms import FuseNormsPass
@@ -27,8 +28,6 @@ from ortops.passes.paged.cache import FORMAT_BITS, CacheFormat
 from ortops.passes.paged.convert import PagedPass
 from ortops.passes.sequences import SliceSequencesPass
 
-# Functions of this domain stand in for kernels that a device lacks, so they must keep their names.
-_FALLBACKS = "ortops.fallback"
 KV_CACHE_FORMATS = tuple(FORMAT_BITS)
 
 
@@ -116,7 +115,7 @@ def _run(model: ir.Model, passes: list[ir.passes.PassBase]) -> bool:
     refuse_unknown_attributes(model)
     files.inline_small_tensors(model)
     if model.functions:
-        InlinePass(criteria=lambda function: function.domain != _FALLBACKS)(model)
+        InlinePass(criteria=lambda function: function.domain != FALLBACK)(model)
     SliceSequencesPass()(model)
     results = [pass_(model) for pass_ in passes]
     return any(result.modified for result in results)

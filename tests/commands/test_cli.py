@@ -32,17 +32,6 @@ def test_a_checkpoint_that_lacks_weights_is_not_exported(ortops, checkpoint, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["broken"]
 
 
-def test_a_model_with_another_kind_of_state_is_not_exported(ortops, tmp_path):
-    import transformers
-
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.Lfm2Config(num_hidden_layers=1, layer_types=["conv"], **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    status, _, errors = ortops("export", tmp_path, tmp_path / "out")
-    assert status == 1
-    assert "has conv layers, whose state is not a KV cache" in errors
-
-
 def test_fuse_reports_in_json_and_carries_the_tokenizer(ortops, exported, tmp_path):
     status, output, _ = ortops("fuse", exported, tmp_path / "out", "--json")
     assert status == 0

@@ -8,7 +8,9 @@ import pytest
 from devices import open_session
 
 import ortops
-from ortops._export import export as _export
+from ortops._export.cache import FlatCache
+from ortops._export.decoder import Decoder, step_inputs
+from ortops._export.trace import trace
 from passes.running import assert_close, fuse_and_compare, grow, page_and_compare, text
 
 torch = pytest.importorskip("torch")
@@ -56,10 +58,15 @@ def torchscript(model, path):
             self.model = model
 
         def forward(self, ids, mask, positions, *past):
-            logits, present = _export._forward(self.model, ids, mask, positions, list(past))
-            return logits, *present
+            cache = FlatCache(model, dict(zip(start.read(), past)))
+            logits = decoder.run(dict(zip(sample, (ids, mask, positions))), cache)
+            return logits, *cache.read().values()
 
-    inputs, past, _ = _export._sample_step(model, batch=3, cached=5, new=4)
+    decoder, start = Decoder(model), FlatCache(model, {})
+    sample = decoder.sample(batch=3, length=9)
+    with torch.no_grad():
+        decoder.run(step_inputs(sample, 0, 5), start)
+    inputs, past = step_inputs(sample, 5, 9).values(), start.read().values()
     axes = {
         "input_ids": {0: "batch", 1: "new"},
         "attention_mask": {0: "batch", 1: "total"},
@@ -80,7 +87,7 @@ def torchscript(model, path):
 
 
 def dynamo(model, path):
-    ir.save(_export.trace(model), path)
+    ir.save(trace(Decoder(model)), path)
 
 
 @pytest.mark.parametrize(
