@@ -76,13 +76,16 @@ Plan make_plan(const Problem& p) {
 void finish(const Primitives& simd, const Problem& p, const Block& block, const Partial& state) {
   const int width = p.value_size;
   for (int lane = 0; lane < block.lanes; ++lane) {
-    float* row = state.row(lane);
     const float sum = state.sum[lane];
+    const int64_t index = block.index(p, lane);
+    if (p.lse) p.lse[index] = state.peak[lane] + std::log(sum);
+    // Floats need no conversion, so they are finished in the output itself.
+    const bool in_place = p.output_format == Format::kFloat32;
+    float* row = in_place ? static_cast<float*>(p.output) + index * width : state.row(lane);
     if (sum == 0.f) {
       std::fill_n(row, width, 0.f);
     } else {
-      const float factor = p.output_scale / sum;
-      for (int i = 0; i < width; ++i) row[i] *= factor;
+      simd.scale(row, state.row(lane), width, p.output_scale / sum);
     }
     if (p.gate.data) {
       float gate[kMaxWidth];
@@ -94,9 +97,7 @@ void finish(const Primitives& simd, const Problem& p, const Block& block, const 
     if (const float* scale = p.output_code_scale) {
       for (int i = 0; i < width; ++i) row[i] = *scale == 0.f ? 0.f : row[i] / *scale;
     }
-    const int64_t index = block.index(p, lane);
-    write_floats(simd, p.output_format, p.output, index * width, width, row);
-    if (p.lse) p.lse[index] = state.peak[lane] + std::log(sum);
+    if (!in_place) write_floats(simd, p.output_format, p.output, index * width, width, row);
   }
 }
 
@@ -105,20 +106,26 @@ class Worker {
   void run(const Primitives& simd, const Problem& p, const Task& task, float* partials) {
     const Block& block = task.block;
     scorer_.start(simd, p, block);
+    for (int lane = 0; lane < block.lanes; ++lane) {
+      prefetch(p.output_format, p.output, block.index(p, lane) * p.value_size, p.value_size);
+    }
     // A sink is one more key, with a zero value, of the first split.
     for (int lane = 0; lane < padded(block.lanes); ++lane) {
       peak_[lane] = task.split == 0 && lane < block.lanes ? p.sink(block.head(lane)) : -INFINITY;
       sum_[lane] = peak_[lane] == -INFINITY ? 0.f : 1.f;
     }
     weighted_.reshape(block.lanes, p.value_size);
-    weighted_.fill(0.f);
 
+    const auto softmax = block.lanes == 1 ? simd.softmax_one_lane : simd.softmax;
+    bool is_first = true;
     for (KeyRange rest = task.keys; tile_.take(p, block.s, rest);) {
       const Scores weights = scorer_.score(simd, p, block, tile_);
-      simd.softmax(weights, peak_, sum_, keep_);
-      add_weighted_rows(simd, block, weights, scorer_.values(p).rows(), p.value_size, keep_,
-                        weighted_);
+      softmax(weights, peak_, sum_, keep_);
+      add_weighted_rows(simd, block, weights, scorer_.values(p).rows(), p.value_size,
+                        is_first ? nullptr : keep_, weighted_);
+      is_first = false;
     }
+    if (is_first) weighted_.fill(0.f);
 
     if (task.splits > 1) return save(p, block, Partial::at(partials + task.partial, p, block));
     finish(simd, p, block, {peak_, sum_, weighted_.data(), weighted_.stride()});

@@ -56,7 +56,7 @@ class Worker {
     std::fill_n(lse_, kBlockLanes, 0.f);
     std::fill_n(delta_, kBlockLanes, 0.f);
     std::fill_n(ones_, kBlockLanes, 1.f);
-    output_grads_.load(block, width, [&](int lane, float* row) {
+    output_grads_.load(simd, block, width, [&](int lane, float* row) {
       const int64_t index = block.index(p, lane);
       float output[kMaxWidth];
       read_floats(simd, p.format, grad.output_grad, index * width, width, row);

@@ -76,13 +76,18 @@ void Prologue::move_to(const Sequence& s, int query) {
   const auto first_of = [&](int axis) {
     return int64_t{rotary_row(p_, s, query, axis)} * rotary.pairs;
   };
-  read_floats(simd_, p_.format, rotary.cos, first_of(0), rotary.pairs, cos_);
-  read_floats(simd_, p_.format, rotary.sin, first_of(0), rotary.pairs, sin_);
-  for (int pair = 0; rotary.axes > 1 && pair < rotary.pairs; ++pair) {
-    const int64_t index = first_of(rotary.axis_of(pair)) + pair;
-    cos_[pair] = load(p_.format, rotary.cos, index);
-    sin_[pair] = load(p_.format, rotary.sin, index);
+  if (rotary.axes == 1) {
+    cos_ = view_floats(simd_, p_.format, rotary.cos, first_of(0), rotary.pairs, cos_buffer_);
+    sin_ = view_floats(simd_, p_.format, rotary.sin, first_of(0), rotary.pairs, sin_buffer_);
+    return;
   }
+  for (int pair = 0; pair < rotary.pairs; ++pair) {
+    const int64_t index = first_of(rotary.axis_of(pair)) + pair;
+    cos_buffer_[pair] = load(p_.format, rotary.cos, index);
+    sin_buffer_[pair] = load(p_.format, rotary.sin, index);
+  }
+  cos_ = cos_buffer_;
+  sin_ = sin_buffer_;
 }
 
 void Prologue::apply(float* __restrict head) const {
@@ -94,19 +99,8 @@ void Prologue::apply(float* __restrict head) const {
     for (int i = 0; i < size; ++i) head[i] = static_cast<float>(factor * head[i] * gain_[i]);
     round(head);
   }
-  if (!p_.rotary.cos) return;
-  const int pairs = p_.rotary.pairs;
-  float* x = head + p_.rotary.offset;
-  const auto turn = [&](int pair, float& first, float& second) {
-    const float a = first, b = second;
-    first = a * cos_[pair] - b * sin_[pair];
-    second = b * cos_[pair] + a * sin_[pair];
-  };
-  if (p_.rotary.interleaved) {
-    for (int i = 0; i < pairs; ++i) turn(i, x[2 * i], x[2 * i + 1]);
-  } else {
-    for (int i = 0; i < pairs; ++i) turn(i, x[i], x[i + pairs]);
-  }
+  const Rotary& rotary = p_.rotary;
+  if (rotary.cos) simd_.rotate(head + rotary.offset, cos_, sin_, rotary.pairs, rotary.interleaved);
 }
 
 void Prologue::round(float* head) const {

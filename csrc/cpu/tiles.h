@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "cpu/rows.h"
@@ -21,6 +22,7 @@ class Matrix {
   void fill(float value);
   // Zeroes a row from `column` up to the padding.
   void pad(int row, int column) {
+    if (column % kPadding == 0) return;
     std::fill(this->row(row) + column, this->row(row) + padded(column), 0.f);
   }
 
@@ -39,7 +41,7 @@ class Matrix {
 struct Block {
   Sequence s;
   int kv_head = 0;
-  int group = 1;
+  Divisor group;
   int first_query = 0;
   int first_member = 0;  // of the group, in lane 0
   int lanes = 0;
@@ -47,9 +49,12 @@ struct Block {
   // The block whose lane 0 is pair number `first` of the sequence.
   Block(const Problem& p, const Sequence& s, int kv_head, int64_t first);
 
-  int query(int lane) const { return first_query + (first_member + lane) / group; }
+  int query(int lane) const { return first_query + group.quotient(first_member + lane); }
   int token(int lane) const { return s.first_token + query(lane); }
-  int head(int lane) const { return kv_head * group + (first_member + lane) % group; }
+  int head(int lane) const {
+    const int pair = first_member + lane;
+    return kv_head * group + pair - group.quotient(pair) * group;
+  }
   // Of the lane in a (M, N) tensor.
   int64_t index(const Problem& p, int lane) const {
     return int64_t{token(lane)} * p.heads + head(lane);
@@ -71,6 +76,7 @@ struct KeyTile {
   int count = 0;
   int keys[kTileKeys];
   int slots[kTileKeys];
+  bool consecutive = false;  // whether each slot follows the one before
 
   // Takes the next keys from the front of `range` whose slots `wanted` accepts; false at its end.
   template <class Wanted>
@@ -80,11 +86,21 @@ struct KeyTile {
       slots[count] = read_slot(p, s, range.begin);
       count += slots[count] != kNoSlot && wanted(slots[count]);
     }
+    consecutive = true;
+    for (int i = 1; i < count; ++i) consecutive &= slots[i] == slots[i - 1] + 1;
     return count > 0;
   }
 
   bool take(const Problem& p, const Sequence& s, KeyRange& range) {
-    return take(p, s, range, [](int) { return true; });
+    if (p.mask.keys || p.lengths.layout == Layout::kPaged) {
+      return take(p, s, range, [](int) { return true; });
+    }
+    const int size = std::min(kTileKeys, range.end - range.begin), first = range.begin;
+    std::iota(keys, keys + size, first);
+    std::iota(slots, slots + size, slot_of(p, s, first));
+    range.begin += count = size;
+    consecutive = true;
+    return count > 0;
   }
 };
 
@@ -96,12 +112,13 @@ class TileRows {
             const Cache& tail = {});
 
   const float* const* rows() const { return rows_; }
-  // Holds the rows, for a block that is not narrow.
-  const Matrix& matrix() const { return copy_; }
+  // Between the rows, which are evenly spaced for a block that is not narrow.
+  int stride() const { return stride_; }
 
  private:
   Matrix copy_;
   const float* rows_[kTileKeys];
+  int stride_ = 0;
 };
 
 // Q, or the output's gradient: a row of channels for each lane of a block.
@@ -109,14 +126,16 @@ class LaneRows {
  public:
   // Calls `write(lane, row)` for each lane.
   template <class Write>
-  void load(const Block& block, int width, const Write& write) {
+  void load(const Primitives& simd, const Block& block, int width, const Write& write) {
     width_ = width;
     by_lane_.reshape(block.lanes, width);
     for (int lane = 0; lane < block.lanes; ++lane) {
       write(lane, by_lane_.row(lane));
       by_lane_.pad(lane, width);
     }
-    if (!block.is_narrow()) transpose(block.lanes);
+    if (block.is_narrow()) return;
+    by_channel_.reshape(width, block.lanes);
+    simd.transpose({by_channel_.data(), by_channel_.stride(), rows(), block.lanes, width, false});
   }
 
   // The dot product of each key's row with each lane's. A narrow block waits on memory, so it
@@ -127,8 +146,6 @@ class LaneRows {
   const float* const* rows() const { return by_lane_.rows(); }
 
  private:
-  void transpose(int lanes);
-
   Matrix by_lane_;
   Matrix by_channel_;
   int width_ = 0;
@@ -143,20 +160,27 @@ class Scorer {
   // key. All are valid until the next call.
   Scores score(const Primitives& simd, const Problem& p, const Block& block, const KeyTile& tile);
 
-  bool sees(int lane, int key) const { return visible_[lane].contains(key); }
+  bool sees(int lane, int key) const { return begins_[lane] <= key && key < ends_[lane]; }
   const LaneRows& queries() const { return queries_; }
   const TileRows& keys() const { return keys_; }
   const TileRows& values(const Problem& p) const { return p.latent ? keys_ : values_; }
 
  private:
+  void add_bias(const Primitives& simd, const Problem& p, const Block& block, const KeyTile& tile,
+                Scores scores);
+
   LaneRows queries_;
   TileRows keys_;
   TileRows values_;
-  KeyRange visible_[kBlockLanes];
+  int begins_[kBlockLanes];  // of the keys that each lane sees
+  int ends_[kBlockLanes];
+  int64_t bias_rows_[kBlockLanes];
+  float bias_[kBlockLanes][kTileKeys];
   alignas(64) float scores_[kTileKeys * kBlockLanes];
 };
 
-// sums[lane] = keep[lane] * sums[lane] + the rows of the tile, weighted by that lane.
+// sums[lane] = keep[lane] * sums[lane] + the rows of the tile, weighted by that lane. A null `keep`
+// keeps nothing.
 inline void add_weighted_rows(const Primitives& simd, const Block& block, Scores weights,
                               const float* const* rows, int width, const float* keep,
                               Matrix& sums) {

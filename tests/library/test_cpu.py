@@ -22,6 +22,8 @@ CASES = {
     "every-width": Case("dense", MIXED, "fp32", dim=120),
     "odd-sizes": Case("paged", MIXED, "fp32", dim=5, v_dim=19, block=7),
     "softcap": Case("dense", MIXED, "fp32", softcap=3.0, sink="heads", window=600),
+    "in-place": Case("dense", MIXED, "fp32", dim=48, bias="bnsk", window=100, rotary=16),
+    "one-lane": Case("dense", decodes(3, 203), "fp32", (2, 2), dim=32, bias="bnsk", sink="heads"),
     "holes": Case("dense", MIXED, "fp16", key_mask="holes", bias="bnsk", qk_output=2, poison=True),
 }
 

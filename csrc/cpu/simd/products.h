@@ -62,6 +62,7 @@ void multiply(const Product& p) {
 #ifdef __AVX512F__
   for (; column + 64 <= p.columns; column += 64) multiply_panel<4, WideFloats>(p, column);
   for (; column + 32 <= p.columns; column += 32) multiply_panel<2, WideFloats>(p, column);
+  for (; column + 16 <= p.columns; column += 16) multiply_panel<1, WideFloats>(p, column);
 #endif
   // Few rows need more columns to hide the latency of the additions.
   for (; p.rows <= 2 && column + 4 * kLanes <= p.columns; column += 4 * kLanes) {
@@ -72,38 +73,52 @@ void multiply(const Product& p) {
 }
 
 // Writes four columns, those past kColumns as zeros.
-template <int kRows, int kColumns>
+template <class Vector, int kRows, int kColumns>
 void dots_block(const Dots& p, int row, int column) {
-  Floats sums[kRows][4] = {};
-  for (int k = 0; k < p.depth; k += kLanes) {
+  Vector sums[kRows][4] = {};
+  for (int k = 0; k < p.depth; k += sizeof(Vector) / sizeof(float)) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kRows; ++i) __builtin_prefetch(p.upcoming[row + i] + k);
+    for (int i = 0; i < kRows; ++i) {
+      __builtin_prefetch(p.upcoming[row + i] + k);
+      prefetch_past(p.a[row + i] + k, p.lookahead);
+    }
 #pragma GCC unroll 4
     for (int j = 0; j < kColumns; ++j) {
-      const Floats b = load_floats(p.b[column + j] + k);
+      const Vector b = load_floats<Vector>(p.b[column + j] + k);
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {
-        sums[i][j] = multiply_add(load_floats(p.a[row + i] + k), b, sums[i][j]);
+        sums[i][j] = multiply_add(load_floats<Vector>(p.a[row + i] + k), b, sums[i][j]);
       }
     }
   }
 #pragma GCC unroll 4
-  for (int i = 0; i < kRows; ++i) store_sums(p.c + (row + i) * p.c_stride + column, sums[i]);
+  for (int i = 0; i < kRows; ++i) {
+    const auto& [s0, s1, s2, s3] = sums[i];
+    store_sums(p.c + (row + i) * p.c_stride + column, {fold(s0), fold(s1), fold(s2), fold(s3)});
+  }
 }
 
-template <int kRows>
+template <class Vector, int kRows>
 void dots_rows(const Dots& p, int row) {
   int column = 0;
-  for (; column + 4 <= p.columns; column += 4) dots_block<kRows, 4>(p, row, column);
-  if (p.columns - column == 3) dots_block<kRows, 3>(p, row, column);
-  if (p.columns - column == 2) dots_block<kRows, 2>(p, row, column);
-  if (p.columns - column == 1) dots_block<kRows, 1>(p, row, column);
+  for (; column + 4 <= p.columns; column += 4) dots_block<Vector, kRows, 4>(p, row, column);
+  if (p.columns - column == 3) dots_block<Vector, kRows, 3>(p, row, column);
+  if (p.columns - column == 2) dots_block<Vector, kRows, 2>(p, row, column);
+  if (p.columns - column == 1) dots_block<Vector, kRows, 1>(p, row, column);
+}
+
+template <class Vector>
+void dots_with(const Dots& p) {
+  int row = 0;
+  for (; row + 2 <= p.rows; row += 2) dots_rows<Vector, 2>(p, row);
+  if (row < p.rows) dots_rows<Vector, 1>(p, row);
 }
 
 void dots(const Dots& p) {
-  int row = 0;
-  for (; row + 2 <= p.rows; row += 2) dots_rows<2>(p, row);
-  if (row < p.rows) dots_rows<1>(p, row);
+#ifdef __AVX512F__
+  if (p.depth % 16 == 0) return dots_with<WideFloats>(p);
+#endif
+  dots_with<Floats>(p);
 }
 
 }  // namespace

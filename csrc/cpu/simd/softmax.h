@@ -11,30 +11,36 @@ namespace {
 constexpr float kLeastExponent = -70.f;
 
 // e^x = power * (1 + rest), where `power` is one of two and |rest| < 0.42.
+template <class Vector>
 struct Exponential {
-  Floats power;
-  Floats rest;
+  Vector power;
+  Vector rest;
 };
 
 // For x in [kLeastExponent, 88], or NaN.
-ORTOPS_INLINE Exponential split_exponential(Floats x) {
-  // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits.
-  const Floats rounder = splat(0x1.8p23f);
-  const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
-  const Floats n = shifted - rounder;
+template <class Vector>
+ORTOPS_INLINE Exponential<Vector> split_exponential(Vector x) {
+  using Bits [[gnu::vector_size(sizeof(Vector))]] = uint32_t;
+  constexpr auto all = splat<Vector>;
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits, with its bias of 127.
+  const Vector rounder = all(0x1.8p23f + 127);
+  const Vector shifted = multiply_add(x, all(1.44269504f), rounder);
+  const Vector n = shifted - rounder;
   // ln 2 in two parts, the first so short that its product is exact.
-  const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
-  Floats series = multiply_add(splat(1.f / 5040), r, splat(1.f / 720));
-  series = multiply_add(series, r, splat(1.f / 120));
-  series = multiply_add(series, r, splat(1.f / 24));
-  series = multiply_add(series, r, splat(1.f / 6));
-  series = multiply_add(series, r, splat(1.f / 2));
-  return {Floats((Words(shifted) + 127) << 23), multiply_add(series, r * r, r)};
+  const Vector r = multiply_add(n, all(2.12194440e-4f), multiply_add(n, all(-0.693359375f), x));
+  // A minimax fit of (e^r - 1) / r, to a relative error of 2e-8.
+  Vector series = multiply_add(all(0.00138825213f), r, all(0.00836651865f));
+  series = multiply_add(series, r, all(0.0416672006f));
+  series = multiply_add(series, r, all(0.166665435f));
+  series = multiply_add(series, r, all(0.49999997f));
+  series = multiply_add(series, r, all(1.f));
+  return {Vector(Bits(shifted) << 23), series * r};
 }
 
-ORTOPS_INLINE Floats exponential(Floats x) {
+template <class Vector>
+ORTOPS_INLINE Vector exponential(Vector x) {
   const auto [power, rest] = split_exponential(x);
-  return x < kLeastExponent ? Floats{} : multiply_add(power, rest, power);
+  return x < kLeastExponent ? Vector{} : multiply_add(power, rest, power);
 }
 
 // From e^-2|x| - 1, which keeps its relative precision near zero.
@@ -52,26 +58,79 @@ void softcap(Scores scores, float cap) {
   }
 }
 
+void mask(Scores scores, const int* keys, const int* begins, const int* ends) {
+  for_each_vector(scores.lanes, [=](auto vector, int lane) {
+    using Vector = decltype(vector);
+    const auto begin = load_floats<IntsLike<Vector>>(begins + lane);
+    const auto end = load_floats<IntsLike<Vector>>(ends + lane);
+    float* score = scores.data + lane;
+    for (int i = 0; i < scores.keys; ++i, score += scores.lanes) {
+      const Vector hidden = splat<Vector>(-kInfinity);
+      const Vector after_begin = keys[i] >= begin ? load_floats<Vector>(score) : hidden;
+      store_floats(score, keys[i] < end ? after_begin : hidden);
+    }
+  });
+}
+
 void softmax(Scores scores, float* peaks, float* sums, float* keeps) {
-  for (int lane = 0; lane < scores.lanes; lane += kLanes) {
+  for_each_vector(scores.lanes, [=](auto vector, int lane) {
+    using Vector = decltype(vector);
+    constexpr auto load = load_floats<Vector>;
     float* const first = scores.data + lane;
-    const int end = scores.keys * scores.lanes;
-    const Floats old_peak = load_floats(peaks + lane);
-    Floats peak = old_peak;
-    for (int i = 0; i < end; i += scores.lanes) peak = maximum(load_floats(first + i), peak);
+    const int stride = scores.lanes, end = scores.keys * stride;
+    const Vector old_peak = load(peaks + lane);
+    // From both ends at once, which halves the chain of dependent instructions.
+    Vector peak = old_peak, other = old_peak;
+    for (int i = 0, j = end - stride; i <= j; i += stride, j -= stride) {
+      peak = maximum(load(first + i), peak);
+      other = maximum(load(first + j), other);
+    }
+    peak = maximum(other, peak);
     // A lane that has seen no key yet must not compute -inf minus -inf.
-    const Floats origin = peak == -kInfinity ? Floats{} : peak;
-    Floats sum = {};
-    for (int i = 0; i < end; i += scores.lanes) {
-      const Floats weight = exponential(load_floats(first + i) - origin);
+    const Vector origin = peak == -kInfinity ? Vector{} : peak;
+    Vector sum = {};
+    for (int i = 0; i < end; i += stride) {
+      const Vector weight = exponential(load(first + i) - origin);
       store_floats(first + i, weight);
       sum += weight;
     }
-    const Floats keep = exponential(old_peak - origin);
+    const Vector keep = exponential(old_peak - origin);
     store_floats(peaks + lane, peak);
     store_floats(keeps + lane, keep);
-    store_floats(sums + lane, multiply_add(keep, load_floats(sums + lane), sum));
-  }
+    store_floats(sums + lane, multiply_add(keep, load(sums + lane), sum));
+  });
+}
+
+void softmax_one_lane(Scores scores, float* peaks, float* sums, float* keeps) {
+  const int64_t stride = scores.lanes;
+  const auto for_each_vector_of_keys = [&](const auto& body) {
+    for (int key = 0; key < scores.keys; key += kLanes) {
+      float* const first = scores.data + key * stride;
+      const int count = scores.keys - key;
+      count >= kLanes ? body(first, kLanes) : body(first, count);
+    }
+  };
+  const auto gather = [&](const float* first, int count) {
+    Floats values = splat(-kInfinity);
+    for (int i = 0; i < count; ++i) values[i] = first[i * stride];
+    return values;
+  };
+  Floats largest = splat(*peaks);
+  for_each_vector_of_keys(
+      [&](float* first, int count) { largest = maximum(gather(first, count), largest); });
+  float peak = largest[0];
+  for (int i = 1; i < kLanes; ++i) peak = maximum(largest[i], peak);
+  const float origin = peak == -kInfinity ? 0.f : peak;
+  Floats sum = {};
+  for_each_vector_of_keys([&](float* first, int count) {
+    const Floats weights = exponential(gather(first, count) - origin);
+    for (int i = 0; i < count; ++i) first[i * stride] = weights[i];
+    sum += weights;
+  });
+  *keeps = exponential(splat(*peaks - origin))[0];
+  *peaks = peak;
+  *sums *= *keeps;
+  for (int i = 0; i < kLanes; ++i) *sums += sum[i];
 }
 
 void softmax_backward(Scores scores, float* gradients, const float* lse, const float* delta,

@@ -47,7 +47,10 @@ ORTOPS_INLINE Vector splat(float value) {
 }
 
 // `b` if either is NaN.
-ORTOPS_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+template <class Vector>
+ORTOPS_INLINE Vector maximum(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
 ORTOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #ifdef __AVX2__
@@ -58,13 +61,43 @@ ORTOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 #ifdef __AVX512F__
-// For matrix products alone. The other loops wait for memory, or have short axes.
+// Axes are padded to half of this, so a loop that uses it may end on `Floats`.
 using WideFloats = float __attribute__((vector_size(64)));
 
 ORTOPS_INLINE WideFloats multiply_add(WideFloats a, WideFloats b, WideFloats c) {
   return _mm512_fmadd_ps(a, b, c);
 }
+
+// To `Floats` with the same sum.
+ORTOPS_INLINE Floats fold(WideFloats v) {
+  return Floats{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
+         Floats{v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
+}
 #endif
+
+ORTOPS_INLINE Floats fold(Floats v) { return v; }
+
+// The vector of integers that is as wide as one of floats.
+template <class Vector>
+using IntsLike = decltype(Vector{} < Vector{});
+
+// Calls body(vector, first) over the front of 0..count, and returns how many elements that covered.
+// Only the type of `vector` counts: the widest that fits.
+template <class Body>
+ORTOPS_INLINE int for_each_vector(int count, const Body& body) {
+  int first = 0;
+#ifdef __AVX512F__
+  for (; first + 16 <= count; first += 16) body(WideFloats{}, first);
+#endif
+  for (; first + kLanes <= count; first += kLanes) body(Floats{}, first);
+  return first;
+}
+
+// That address may lie outside any array, which a prefetch allows and pointer arithmetic does not.
+ORTOPS_INLINE void prefetch_past(const float* start, int64_t floats) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + floats * sizeof(float)));
+}
 
 // Stores the sum of the lanes of each of four vectors.
 ORTOPS_INLINE void store_sums(float* target, const Floats (&v)[4]) {
