@@ -16,7 +16,7 @@ def test_the_command_measures_saves_merges_and_redraws(ortops, tmp_path):
     assert ortops("bench", "--suite=sweep", "--count=1", "--peers=ours", *options)[0] == 0
     assert [table["suite"] for table in json.loads(merged.read_text())] == ["layers", "sweep"]
     markdown = ortops("bench", "--load", merged, "--markdown", "--chart", chart)[1]
-    assert markdown.startswith("| Workload | ORT | ortops | Speed-up | Rate | Of ceiling |")
+    assert markdown.startswith("| Workload | ORT | ortops | Speed-up |\n")
     assert "cpu-smollm2-32" in chart.read_text()
 
 

@@ -52,7 +52,7 @@ class LayerSuite(Suite[Workload]):
         from ortops._bench.layers.trials import ceilings, require_device
 
         require_device(self.machine.device)
-        return ceilings(self.machine) if self.has_ceilings else {}
+        return ceilings(self.machine) if self.has_ceilings and self.machine.device == "cuda" else {}
 
     def can_go_on(self) -> bool:
         from ortops._bench.layers.trials import require_device

@@ -49,11 +49,8 @@ def require_device(device: str) -> None:
 
 def ceilings(machine: Machine) -> dict[str, float]:
     """A large copy in TB/s, counting reads and writes, and a large matrix product in TFLOP/s."""
-    on_gpu = machine.device == "cuda"
-    dtype, count, size = (torch.bfloat16, 2**30, 8192) if on_gpu else (torch.float32, 2**25, 1024)
-    if machine.threads:
-        torch.set_num_threads(machine.threads)
-    source = torch.randn(count, dtype=dtype, device=machine.device)
+    size = 8192
+    source = torch.randn(2**30, dtype=torch.bfloat16, device=machine.device)
     target = torch.empty_like(source)
     left, right = source[: 2 * size * size].view(2, size, size)
     (copy,) = machine.medians_us([lambda: target.copy_(source)])
