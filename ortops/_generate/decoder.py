@@ -11,10 +11,19 @@ from ortops._errors import OrtopsError
 from ortops._generate.sampling import SAMPLER_INPUTS
 from ortops._generate.tensors import Device
 from ortops._model.folder import ModelFolder, section
-from ortops._model.interface import LAST_ROWS, WINDOW, WINDOWED_TABLE, is_cache, is_state
+from ortops._model.interface import (
+    LAST_ROWS,
+    ROTARY_SWITCH,
+    WINDOW,
+    WINDOWED_TABLE,
+    has_stock_attention,
+    is_cache,
+    is_state,
+)
 from ortops._runtime.device import open_session
 from ortops._runtime.library import register
 from ortops._runtime.schemas import OVERRIDDEN, refuse_unknown_attributes
+from ortops.passes.fallbacks import use_cuda_kernels
 from ortops.passes.graph import files
 from ortops.passes.outcome import IN_PLACE
 
@@ -43,7 +52,8 @@ class Decoder:
         # A branch chooses for a whole step, so the step can hold only one sequence.
         branch_switch = self._rotary_branch()
         self.can_batch = self.is_paged and branch_switch is None
-        self.rotary_switch = branch_switch or folder.rotary_switch
+        stated_switch = int(model.metadata_props.get(ROTARY_SWITCH, 0))
+        self.rotary_switch = branch_switch or stated_switch or folder.rotary_switch
         self._declare_cache_sizes(folder)
         self.vocabulary, self.logits_type = self._add_sampling()
 
@@ -56,7 +66,9 @@ class Decoder:
     def open(
         self, options: ort.SessionOptions, device: Device, cuda_graph: bool = False
     ) -> ort.InferenceSession:
-        register(options, override=any(node.domain != "ortops" for node in self._attention))
+        if device.kind == "cuda":
+            use_cuda_kernels(self._model)
+        register(options, override=has_stock_attention(self._model))
         if self._weights_folder:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(self._weights_folder))

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ortops._errors import OrtopsError
+from ortops._export.checkpoint import locate
 from ortops._export.export import export
 from ortops._fuse import fuse
 from ortops._model.cache import cached_conversion
@@ -21,7 +22,7 @@ def prepare(
     """The converted model for an ONNX file or folder, a checkpoint folder or a Hugging Face id."""
     if not _means_onnx(Path(name)):
         # ORT's CPU provider computes in float32 alone.
-        dtype = dtype or "float32"
+        dtype = dtype or ("auto" if device == "cuda" else "float32")
         return _prepare_checkpoint(name, dtype, weights, kv_cache)
     if dtype or weights:
         option = "--dtype" if dtype else "--weights"
@@ -38,15 +39,15 @@ def _means_onnx(path: Path) -> bool:
 
 
 def _prepare_checkpoint(name: str, dtype: str, weights: str | None, kv_cache: str | None) -> Path:
-    checkpoint = ModelFolder(Path(name)) if Path(name).is_dir() else None
+    checkpoint = ModelFolder(locate(name))
 
     def export_and_convert(destination: Path) -> None:
         with scratch_folder(destination) as scratch:
-            graph = export(name, scratch, dtype)
+            graph = export(str(checkpoint.path), scratch, dtype, weights=weights)
             _convert(graph, kv_cache, destination)
 
     source = Path(name).resolve() if Path(name).is_dir() else Path(name)
-    sources = [*checkpoint.checkpoint_weights, *checkpoint.companions] if checkpoint else []
+    sources = [*checkpoint.checkpoint_weights, *checkpoint.companions]
     identity = f"{source} {dtype} {weights} {kv_cache}"
     return cached_conversion(source.name, identity, sources, export_and_convert)
 

@@ -2,7 +2,10 @@
 
 import re
 
+import onnx_ir as ir
 import onnxruntime as ort
+
+from ortops._runtime.schemas import OVERRIDDEN
 
 WINDOWED_TABLE = "block_table_windowed"
 WINDOWED_BLOCKS = "num_blocks_windowed"  # the first axis of the caches that it indexes
@@ -31,3 +34,9 @@ def cache_inputs(session: ort.InferenceSession) -> list[ort.NodeArg]:
 
 def state_inputs(session: ort.InferenceSession) -> list[ort.NodeArg]:
     return [given for given in session.get_inputs() if is_state(given.name)]
+
+
+def has_stock_attention(model: ir.Model) -> bool:
+    """Whether the model needs the override to run on our kernels."""
+    nodes = model.graph.all_nodes()
+    return any(node.domain == "com.microsoft" and node.op_type in OVERRIDDEN for node in nodes)

@@ -1,103 +1,137 @@
-"""Models that onnxruntime-genai's builder made, run by onnxruntime-genai on our kernels."""
+"""onnxruntime-genai on our kernels, with its builder's models and with ours."""
 
+import functools
 import json
-import os
 import shutil
 import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
+from genai_runs import import_genai, read_config, run_engine, run_generator, start_generator
+from tiny_llama import END_OF_TEXT
 
+from ortops import Generator, fuse
 from ortops._model import genai as _genai
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = ["The capital of France is", "Once upon a time, in a village at the foot of a mountain,"]
+PROMPTS = [
+    list(b"The capital of France is"),
+    list(b"Once upon a time, in a village at the foot of a mountain,"),
+]
 COUNT = 20
+PAGED = ("fp16", "cuda", "use_paged_attention=true", "paged_block_size=16", "num_blocks=32")
+
+
+def build(source, folder, precision, provider, *options):
+    import_genai()
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source]
+    command += ["-o", folder / "model", "-c", folder / "cache", "-p", precision]
+    command += ["-e", provider, "--extra_options", "hf_token=false", *options]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return folder / "model"
+
+
+def dense(device):
+    return ("fp32", "cpu") if device == "cpu" else ("fp16", "cuda", "enable_cuda_graph=true")
 
 
 @pytest.fixture(scope="module")
-def og():
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    return pytest.importorskip("onnxruntime_genai")
-
-
-@pytest.fixture
-def build(og, tmp_path):
-    def build(source, precision, provider, *options):
-        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source]
-        command += ["-o", tmp_path / "model", "-c", tmp_path / "cache", "-p", precision]
-        command += ["-e", provider, "--extra_options", "hf_token=false", *options]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-2000:]
-        return tmp_path / "model"
-
-    yield build
-    shutil.rmtree(tmp_path / "model", ignore_errors=True)
+def built(checkpoint, tmp_path_factory):
+    """A new copy of the tiny Llama, as the builder writes it with these settings."""
+    once = functools.cache(lambda *how: build(checkpoint, tmp_path_factory.mktemp("built"), *how))
+    return lambda *how: shutil.copytree(once(*how), tmp_path_factory.mktemp("copy") / "model")
 
 
 @pytest.fixture(scope="module")
-def smollm2():
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-
-
-def run_dense(og, folder):
-    """Each prompt's greedy tokens, and the logits after the last prompt."""
-    model, results = og.Model(str(folder)), []
-    for prompt in PROMPTS:
-        ids = og.Tokenizer(model).encode(prompt)
-        params = og.GeneratorParams(model)
-        params.set_search_options(max_length=len(ids) + COUNT, do_sample=False)
-        generator = og.Generator(model, params)
-        generator.append_tokens(ids)
-        logits = generator.get_logits().copy()
-        while not generator.is_done():
-            generator.generate_next_token()
-        results.append(generator.get_sequence(0)[len(ids) :].tolist())
-    return results, logits
-
-
-def run_engine(og, folder, prompts):
-    model = og.Model(str(folder))
-    engine, requests = og.Engine(model), []
-    for prompt in prompts:
-        request = engine.create_request()
-        options = og.TurnOptions(request)
-        options.set_max_generated_tokens(COUNT)
-        request.begin_turn(np.array(prompt, np.int32), options)
-        requests.append(request)
-    tokens, events = [[] for _ in prompts], engine.create_event_buffer(16)
-    while engine.has_pending_requests():
-        for event in engine.run(events):
-            if int(event.flags) & int(og.EngineEventFlags.TOKEN):
-                tokens[requests.index(event.request)].append(event.token)
-    return tokens
+def expected(greedy):
+    return [greedy(prompt, COUNT) for prompt in PROMPTS]
 
 
 @pytest.mark.network
-def test_the_override_leaves_smollm2s_greedy_tokens_unchanged(og, build, smollm2, ortops, device):
-    folder = build(smollm2, "fp32" if device == "cpu" else "fp16", device)
-    stock, stock_logits = run_dense(og, folder)
+def test_the_override_leaves_smollm2s_greedy_tokens_unchanged(ortops, device, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "*.safetensors", "*.txt"]
+    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    folder = build(source, tmp_path, *dense(device))
+    prompts = [[504, 3575, 282, 4649, 314]]  # The capital of France is
+
+    def run():
+        logits = start_generator(folder, prompts, COUNT).get_logits().copy()
+        return run_generator(folder, prompts, COUNT), logits
+
+    stock, stock_logits = run()
     assert ortops("genai", folder)[0] == 0
-    ours, our_logits = run_dense(og, folder)
+    ours, our_logits = run()
+    shutil.rmtree(folder)
     assert ours == stock
-    assert len(ours[1]) == COUNT
     # Other kernels round otherwise, so equal bits would mean that the override did nothing.
     assert 0 < np.abs(our_logits - stock_logits).max() < (1e-3 if device == "cpu" else 0.5)
 
 
-def test_the_engine_serves_a_paged_model(og, build, checkpoint, greedy, ortops, device):
-    options = ["use_paged_attention=true", "paged_block_size=16", "num_blocks=32"]
-    folder = build(checkpoint, "fp16", "cuda", *options)
-    if device == "cpu":  # the builder pages only for GPUs, since ORT has no CPU kernel for it
-        config = json.loads((folder / "genai_config.json").read_text())
-        config["model"]["decoder"]["session_options"]["provider_options"] = []
-        (folder / "genai_config.json").write_text(json.dumps(config))
+def test_the_builders_dense_model_serves_a_batch_of_unequal_prompts(
+    built, expected, ortops, device
+):
+    folder = built(*dense(device))
     assert ortops("genai", folder)[0] == 0
-    prompts = [list(prompt.encode()) for prompt in PROMPTS]
-    assert run_engine(og, folder, prompts) == [greedy(prompt, COUNT) for prompt in prompts]
+    assert run_generator(folder, PROMPTS, COUNT) == expected
+
+
+def test_the_engine_serves_the_builders_paged_model(built, expected, ortops, device):
+    folder = built(*PAGED)  # the builder pages only for GPUs, since ORT has no CPU kernel for it
+    assert ortops("genai", folder, "--device", device)[0] == 0
+    assert run_engine(folder, PROMPTS, COUNT) == expected
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_our_generator_loads_the_builders_folder_as_it_is(built, expected, device, paged):
+    generator = Generator(built(*(PAGED if paged else dense(device))), device=device)
+    requests = generator.generate(PROMPTS, max_new_tokens=COUNT)
+    assert [request.tokens for request in requests] == expected
+
+
+def test_a_builders_folder_that_we_have_paged_gets_a_new_configuration(
+    built, expected, ortops, device, tmp_path
+):
+    fuse(built(*dense(device)), tmp_path / "paged", paged=True)
+    assert ortops("genai", tmp_path / "paged", "--device", device)[0] == 0
+    assert run_engine(tmp_path / "paged", PROMPTS, COUNT) == expected
+
+
+def test_the_generator_serves_a_fused_model(fused, greedy, expected, ortops, device, tmp_path):
+    folder = shutil.copytree(fused, tmp_path / "copy")
+    assert ortops("genai", folder, "--device", device)[0] == 0
+    assert run_generator(folder, PROMPTS, COUNT) == expected
+    chat = [*PROMPTS[0], END_OF_TEXT, *PROMPTS[0]]  # that token also pads
+    assert run_generator(folder, [chat], COUNT) == [greedy(chat, COUNT)]
+
+
+@pytest.mark.parametrize("model", ["paged", "paged_last"])
+def test_the_engine_serves_a_paged_model(model, expected, ortops, device, tmp_path, request):
+    folder = shutil.copytree(request.getfixturevalue(model), tmp_path / "copy")
+    assert ortops("genai", folder, "--device", device)[0] == 0
+    providers = read_config(folder)["model"]["decoder"]["session_options"]["provider_options"]
+    assert providers == [{"cuda": {"enable_cuda_graph": "1"}}] * (device == "cuda")
+    assert run_engine(folder, PROMPTS, COUNT) == expected
+
+
+def test_a_node_with_an_unknown_attribute_is_refused(built, ortops):
+    folder = built(*dense("cpu"))
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    node = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    node.attribute.append(onnx.helper.make_attribute("from_the_future", 1))
+    onnx.save(model, folder / "model.onnx")
+    status, _, errors = ortops("genai", folder)
+    assert (status, "from_the_future" in errors) == (1, True)
+    assert not list(folder.glob("*.so"))
+
+
+def test_a_quantized_cache_is_refused_with_the_remedy(exported, ortops, tmp_path):
+    fuse(exported, tmp_path / "paged", paged=True, kv_cache="uint4")
+    status, _, errors = ortops("genai", tmp_path / "paged")
+    assert (status, "without --kv-cache" in errors) == (1, True)
 
 
 def write_config(folder, **options):
