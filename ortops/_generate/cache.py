@@ -66,8 +66,9 @@ def bind_in_place(binding: ort.IOBinding, tensors: dict[str, ort.OrtValue]) -> N
 
 def fill_table(table: NDArray[np.int32], rows: Sequence["array[int]"]) -> NDArray[np.int32]:
     table.fill(NO_BLOCK)
+    entries, width = table.ravel().data, table.shape[1]  # NumPy's own slicing is far slower
     for index, blocks in enumerate(rows):
-        table[index, : len(blocks)] = blocks
+        entries[index * width : index * width + len(blocks)] = blocks
     return table
 
 

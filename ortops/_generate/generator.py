@@ -1,7 +1,9 @@
 """`ortops.Generator`: requests go in, join the batch between steps, and come out as text."""
 
 import os
+import struct
 import warnings
+import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -71,6 +73,7 @@ class Generator:
         self.device: str = choose_device(device, device_id)
         where = Device(self.device, device_id if self.device == "cuda" else 0)
         options = session_options or quiet_options()
+        _require_type(ort.SessionOptions, session_options=options)
         options.intra_op_num_threads = threads or options.intra_op_num_threads
         self._folder = ModelFolder(Path(model).absolute())
         decoder = Decoder(self._folder)
@@ -97,6 +100,7 @@ class Generator:
             prefix_caching=prefix_caching and decoder.is_paged and not decoder.has_states,
             rotary_switch=decoder.rotary_switch,
         )
+        self._requests: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._in_step = False
 
     @property
@@ -134,12 +138,10 @@ class Generator:
                 them in place or returns new ones.
         """
         require_whole(1, max_new_tokens=max_new_tokens or 0)
-        if not isinstance(sampling, Sampling):
-            raise OrtopsError(f"sampling must be an ortops.Sampling, not {sampling!r}")
+        _require_type(Sampling, sampling=sampling)
         if logits_hook is not None and not callable(logits_hook):
             raise OrtopsError(f"logits_hook must be a function, not {logits_hook!r}")
-        variables = {**(template_arguments or {}), **({"tools": list(tools)} if tools else {})}
-        token_ids = self._encode(prompt, chat, variables)
+        token_ids = self._encode(prompt, chat, _template_variables(template_arguments, tools))
         self._require_fit(token_ids, max_new_tokens)
         stop_tokens, stop_strings = self._stops(stop)
         sequence = Sequence(
@@ -150,14 +152,13 @@ class Generator:
             sampling=sampling,
             logits_hook=logits_hook,
         )
+        self._requests.add(sequence)
         self._scheduler.add(sequence)
         return sequence
 
     def cancel(self, request: Request) -> None:
         """Stop a request and free its blocks. It keeps the tokens that it has."""
-        if not isinstance(request, Sequence):
-            raise OrtopsError(f"cancel takes a request from submit, not {request!r}")
-        self._scheduler.cancel(request)
+        self._scheduler.cancel(self._own(request))
 
     def step(self) -> list[Request]:
         """Run the model once, and return the requests that gained a token or failed."""
@@ -181,8 +182,9 @@ class Generator:
 
         If one prompt is refused, none is started. One that fails later gives a warning.
         """
-        if isinstance(prompts, str):
-            raise OrtopsError("generate takes a list of prompts, not one string")
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise OrtopsError(f"generate takes a list of prompts, not one {type(prompts).__name__}")
+        _require_type(Sampling, sampling=sampling)
         require_whole(1, n=n or 0)
         requests = []
         try:
@@ -207,9 +209,16 @@ class Generator:
 
         Other requests advance meanwhile. Closing the iterator early cancels this one.
         """
-        return self._follow(
-            prompt if isinstance(prompt, Request) else self.submit(prompt, **options)
-        )
+        if not isinstance(prompt, Request):
+            return self._follow(self.submit(prompt, **options))
+        if options:
+            raise OrtopsError(f"a submitted request takes no further options: {', '.join(options)}")
+        return self._follow(self._own(prompt))
+
+    def _own(self, request: Request) -> Sequence:
+        if not isinstance(request, Sequence) or request not in self._requests:
+            raise OrtopsError(f"expected a request from this generator's submit, not {request!r}")
+        return request
 
     def _follow(self, request: Request) -> Iterator[str]:
         shown = 0
@@ -235,6 +244,8 @@ class Generator:
             return [sequence for sequence in batch if sequence.error]
         changed: list[Request] = []
         for sequence, token, logprob in predictions:
+            if token == NO_TOKEN:
+                sequence.is_finite = False
             self._scheduler.advance(sequence)
             if sequence.end < len(sequence.token_ids) or sequence.finish_reason == "cancelled":
                 continue
@@ -256,8 +267,8 @@ class Generator:
         if chat or variables:
             raise OrtopsError("a chat template takes messages, or text with chat=True")
         try:
-            return array("i", items)
-        except (TypeError, OverflowError) as error:
+            return array("i", struct.pack(f"{len(items)}i", *items))  # array's own way is slower
+        except (struct.error, TypeError) as error:
             raise OrtopsError(
                 f"a prompt is text, token ids or a list of messages: {one_line(error)}"
             ) from error
@@ -286,3 +297,21 @@ class Generator:
             raise OrtopsError(f"stop must be strings that are not empty, not {stop!r}")
         special = self.tokenizer.special_tokens if strings else {}
         return self._stop_tokens.union(special[s] for s in strings if s in special), strings
+
+
+def _require_type(kind: type, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, kind):
+            raise OrtopsError(f"{name} must be a {kind.__name__}, not {value!r}")
+
+
+def _template_variables(arguments: Any, tools: Any) -> dict[str, Any]:
+    _require_type(Mapping, template_arguments=arguments or {})
+    variables = dict(arguments or {})
+    if "messages" in variables or not all(isinstance(name, str) for name in variables):
+        raise OrtopsError("template_arguments are named by strings, and the prompt is `messages`")
+    if tools:
+        variables["tools"] = list(tools) if isinstance(tools, Iterable) else [tools]
+        if not all(isinstance(tool, Mapping) for tool in variables["tools"]):
+            raise OrtopsError(f"tools must be a list of JSON schemas, as dicts, not {tools!r}")
+    return variables

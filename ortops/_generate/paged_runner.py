@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-from array import array
 from bisect import bisect_left
 
 import numpy as np
@@ -79,7 +78,7 @@ class PagedRunner(Runner):
 
     def _forward(self, batch: list[Sequence]) -> PackedTensors:
         counts = [sequence.end - sequence.start for sequence in batch]
-        length = max(len(sequence.token_ids) for sequence in batch)
+        length = max([len(sequence.token_ids) for sequence in batch])
         if self._graphs and max(counts) == 1:
             rows = self._batches[bisect_left(self._batches, len(batch))]
             step = self._graphs[rows, self._contexts[bisect_left(self._contexts, length)]]
@@ -116,6 +115,7 @@ class _Step:
         self._inputs = PackedTensors(
             runner.device, {n: f for n, f in fields.items() if n in wanted}
         )
+        self._inputs.host["cumulative_sequence_lengths"][:] = range(rows + 1)  # as in decoding
         self._inputs_bound = False
         self._binding = self._session.io_binding()
         bind_in_place(self._binding, runner.cache)
@@ -140,18 +140,16 @@ class _Step:
         return self._results
 
     def _fill(self, batch: list[Sequence]) -> None:
-        inputs, padding = self._inputs.host, self._rows - len(batch)
-        token_ids, ends = array("i"), []
-        for sequence in batch:
-            token_ids += sequence.token_ids[sequence.start : sequence.end]
-            ends.append(len(token_ids))
-        ends += range(len(token_ids) + 1, len(token_ids) + padding + 1)
-        token_ids.extend([0] * padding)
-
+        inputs, padding = self._inputs.host, [0] * (self._rows - len(batch))
+        token_ids = inputs["input_ids"]
         cumulative, past = inputs["cumulative_sequence_lengths"], inputs["past_sequence_lengths"]
-        inputs["input_ids"][:] = token_ids
-        cumulative[1:] = ends
-        past[:] = [sequence.start for sequence in batch] + [0] * padding
+        if len(token_ids) == self._rows:
+            token_ids[:] = [sequence.token_ids[sequence.start] for sequence in batch] + padding
+        else:
+            chunks = [sequence.token_ids[sequence.start : sequence.end] for sequence in batch]
+            token_ids[:] = np.frombuffer(b"".join(chunks), np.int32)
+            cumulative[1:] = np.cumsum([len(chunk) for chunk in chunks])
+        past[:] = [sequence.start for sequence in batch] + padding
         fill_table(inputs["block_table"], [sequence.table.blocks for sequence in batch])
         for name, values in sampler_inputs(batch).items():
             inputs[name][: len(values)] = values

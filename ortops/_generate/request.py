@@ -81,10 +81,12 @@ class Sequence(Request):
         self.token_ids = prompt  # the new tokens are appended
         self.prompt_length = len(prompt)
         self.sampling = sampling
-        self.sampler_inputs = sampling.operator_inputs()
+        self.sampler_record = sampling.record()
         self.logits_hook = logits_hook
         self.edits_logits = logits_hook is not None or sampling.has_penalty
         self.has_started = False
+        # A NaN can reach the earlier tokens of its chunk, whose blocks must then not be shared.
+        self.is_finite = True
         self._max_length = len(prompt) + max_new_tokens
         self.restart()
 
@@ -94,6 +96,7 @@ class Sequence(Request):
         self.block_hashes: list[bytes] = []
         # The next step computes the tokens from `start` up to `end`.
         self.start = self.end = 0
+        del self._logprobs[len(self.token_ids) - self.prompt_length :]  # an interrupt may leave one
 
     def hash_blocks(self, block_size: int, salt: bytes) -> list[bytes]:
         """The hash of each full block. SHA-256, because a collision would give wrong tokens."""
@@ -104,10 +107,11 @@ class Sequence(Request):
         return hashes
 
     def append(self, token: int, logprob: float) -> None:
-        del self._logprobs[len(self.token_ids) - self.prompt_length :]  # an interrupt may leave one
         self._logprobs.append(logprob)
         self.token_ids.append(token)
-        self.finish_if_done()
+        is_last = token in self._stop_tokens or len(self.token_ids) == self._max_length
+        if is_last or self._text.stop_strings:
+            self.finish_if_done()
 
     def finish_if_done(self) -> None:
         if self.finish_reason or len(self.token_ids) == self.prompt_length:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ortops._errors import one_line
 from ortops._generate.request import Sequence
-from ortops._generate.sampling import SAMPLER_INPUTS
+from ortops._generate.sampling import SAMPLER_INPUTS, SAMPLER_RECORD
 from ortops._generate.tensors import Device
 
 _SELECT = """
@@ -51,8 +51,9 @@ resample (
 
 def sampler_inputs(batch: list[Sequence]) -> dict[str, Any]:
     """SampleTokens' settings for these sequences. The position makes each draw a new one."""
-    settings = [*zip(*(s.sampler_inputs for s in batch)), [s.end for s in batch]]
-    return dict(zip(SAMPLER_INPUTS, settings))
+    records = np.frombuffer(b"".join([s.sampler_record for s in batch]), SAMPLER_RECORD)
+    *settings, position = SAMPLER_INPUTS
+    return {name: records[name] for name in settings} | {position: [s.end for s in batch]}
 
 
 class Resampler:

@@ -18,6 +18,8 @@ SAMPLER_INPUTS: dict[str, type] = {
     "ortops.seed": np.int64,
     "ortops.position": np.int32,
 }
+# All but the position stay the same for a request.
+SAMPLER_RECORD = np.dtype(list(SAMPLER_INPUTS.items())[:-1])
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
@@ -69,7 +71,8 @@ class Sampling:
             return self
         return replace(self, seed=random.Random(f"{self.seed} {index}").getrandbits(63))
 
-    def operator_inputs(self) -> tuple[float, float, int, int]:
-        """One request's SAMPLER_INPUTS but for the position, in the ranges of their types."""
+    def record(self) -> bytes:
+        """The SAMPLER_RECORD of a new request."""
         seed = secrets.randbits(63) if self.seed is None else int(self.seed) % 2**63
-        return min(self.temperature, _LARGEST_FLOAT), self.top_p, min(self.top_k, 2**31 - 1), seed
+        temperature, top_k = min(self.temperature, _LARGEST_FLOAT), min(self.top_k, 2**31 - 1)
+        return np.array((temperature, self.top_p, top_k, seed), SAMPLER_RECORD).tobytes()

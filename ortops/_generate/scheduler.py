@@ -30,6 +30,8 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self._block_size = layout.block_size
+        # A decoding sequence's blocks change only at a block's edge, unless a window frees some.
+        self._reserve_interval = 1 if layout.window else layout.block_size
         self._max_batch = self._batch_limit = max_batch
         self._max_step_tokens = max_step_tokens
         self._prefix_caching = prefix_caching
@@ -51,18 +53,17 @@ class Scheduler:
     def schedule(self) -> list[Sequence]:
         """The sequences of the next step, each with room for its tokens from `start` to `end`."""
         self._retire()
-        budget, placed, crowded = self._max_step_tokens, 0, False
-        while placed < len(self.running):
-            sequence = self.running[placed]
-            if self._reserve(sequence, budget):
-                budget -= sequence.end - sequence.start
-                placed += 1
+        budget, count = self._max_step_tokens, len(self.running)
+        for sequence in self.running:  # preemption shortens the list from its end
+            start = sequence.start
+            if start % self._reserve_interval and start + 1 == len(sequence.token_ids):
+                sequence.end = start + 1
             else:
-                self._preempt(self.running[-1])
-                crowded = True
+                self._reserve_or_preempt(sequence, budget)
+            budget -= sequence.end - start
         if not self.waiting:
             self._batch_limit = self._max_batch
-        elif not crowded:
+        elif len(self.running) == count:
             self._admit(budget)
         return self.running.copy()
 
@@ -70,7 +71,7 @@ class Scheduler:
         """Note that the step has computed the sequence's tokens."""
         sequence.start = sequence.end
         full_blocks = sequence.end // self._block_size
-        if self._prefix_caching and full_blocks > sequence.table.published:
+        if full_blocks > sequence.table.published and self._prefix_caching and sequence.is_finite:
             self.blocks.publish(sequence.table, self._hashes(sequence), full_blocks)
 
     def reset(self) -> None:
@@ -99,6 +100,12 @@ class Scheduler:
                 self.running.remove(sequence)
             elif sequence.start == self._rotary_switch:
                 self._preempt(sequence)  # its cached keys have the short factors
+
+    def _reserve_or_preempt(self, sequence: Sequence, budget: int) -> None:
+        while not self._reserve(sequence, budget):
+            self._preempt(youngest := self.running[-1])
+            if youngest is sequence:
+                return
 
     def _preempt(self, sequence: Sequence) -> None:
         self.blocks.release(sequence.table)

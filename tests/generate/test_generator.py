@@ -142,6 +142,16 @@ def test_logits_that_are_not_finite_end_only_their_request(paged_copy, device, s
         list(generator.stream([256], max_new_tokens=1))
 
 
+def test_a_request_whose_logits_are_not_finite_shares_no_block(paged_copy, device, greedy):
+    change_embeddings(paged_copy, lambda table: np.vstack([table[:256], table[256:] * np.inf]))
+    generator = load(paged_copy, device)
+    bad, good = (generator.submit([*PROMPTS[4], last], max_new_tokens=3) for last in (256, 1))
+    while generator.pending:
+        generator.step()
+    assert (bad.finish_reason, good.cached_tokens) == ("error", 0)
+    assert good.tokens == greedy(good.prompt, 3)
+
+
 def test_a_request_on_which_the_model_or_its_hook_raises_fails_alone(paged_copy, expected):
     change_embeddings(paged_copy, lambda table: table[:256])
     generator = load(paged_copy)

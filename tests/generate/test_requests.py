@@ -97,6 +97,14 @@ def test_leaving_a_stream_cancels_its_request(scripted):
     assert scripted.pending == 0
 
 
+def test_a_generator_refuses_another_ones_request(scripted, unigram):
+    request = unigram.submit([0], max_new_tokens=1)
+    for method in (scripted.cancel, scripted.stream):
+        with pytest.raises(OrtopsError, match="this generator's submit"):
+            method(request)
+    assert unigram.step() == [request]
+
+
 def test_messages_go_through_the_template(scripted):
     request = scripted.submit(
         [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]
@@ -123,7 +131,12 @@ def test_messages_go_through_the_template(scripted):
         ("a", {"n": 0}, "n must be at least 1"),
         ("a", {"stop": [""]}, "stop must be strings"),
         ("a", {"stop": 5}, "stop must be strings"),
-        ("a", {"sampling": 0.8}, "must be an ortops.Sampling"),
+        ("a", {"sampling": 0.8}, "sampling must be a Sampling"),
+        ("a", {"chat": True, "tools": {"name": "f"}}, "tools must be a list of JSON schemas"),
+        ("a", {"chat": True, "tools": [len]}, "tools must be a list of JSON schemas"),
+        ("a", {"chat": True, "template_arguments": "x"}, "template_arguments must be a Mapping"),
+        ("a", {"chat": True, "template_arguments": {"messages": []}}, "the prompt is `messages`"),
+        ([2**40], {}, "a prompt is text"),
         ("a", {"logits_hook": 1}, "must be a function"),
     ],
 )
