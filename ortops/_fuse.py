@@ -41,6 +41,7 @@ def fuse(
     block_size: int = 16,
     kv_cache: str | None = None,
     last_token_logits: bool = False,
+    windowed_cache: bool = False,
     norms: bool = False,
     pack_qkv: bool = False,
     progress: Callable[[str, int, int], None] | None = None,
@@ -57,6 +58,7 @@ def fuse(
         block_size: Tokens in each block of the paged cache.
         kv_cache: A group-quantized format for the paged cache, such as `uint4`.
         last_token_logits: Have the paged model compute logits for each sequence's last token only.
+        windowed_cache: Give sliding-window layers a pool of blocks and a block table of their own.
         norms: Also apply onnxscript's fusions of norms and activations.
         pack_qkv: Also merge the Q, K and V projections of each block into one product.
         progress: Called with a stage ("fusing" or "writing"), the work done and the whole of it.
@@ -65,6 +67,8 @@ def fuse(
         OrtopsError: A file or an option is wrong, or the model cannot be converted as asked.
     """
     _check_options(target, paged, block_size, kv_cache, last_token_logits)
+    if windowed_cache and not paged:
+        raise OrtopsError("windowed_cache applies to a paged model only")
     if pack_qkv and target != OURS:
         raise OrtopsError(f"pack_qkv needs the target '{OURS}'")
     advance = progress or (lambda stage, done, total: None)
@@ -76,7 +80,8 @@ def fuse(
     if strict or paged:
         passes.append(RequireFusedPass(outcome))
     if paged:
-        passes.append(PagedPass(CacheFormat(block_size, kv_cache), last_token_logits, outcome))
+        cache = CacheFormat(block_size, kv_cache, windowed_cache)
+        passes.append(PagedPass(cache, last_token_logits, outcome))
     if norms:
         passes.append(FuseNormsPass(outcome))
     if pack_qkv:

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--block-size", type=positive, metavar="N", help="tokens in a cache block (default: 16)")
     add("--kv-cache", metavar="FORMAT", help="quantize the cache: uint8, uint4, float8e4m3fn, ...")
     add("--last-token-logits", action="store_true", help="one row of logits for each sequence")
+    add("--windowed-cache", action="store_true", help="reuse the blocks behind a sliding window")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
 
     if not args.paged and (args.block_size or args.kv_cache or args.last_token_logits):
         raise OrtopsError("--block-size, --kv-cache and --last-token-logits need --paged")
+    if args.windowed_cache and not args.paged:
+        raise OrtopsError("--windowed-cache needs --paged")
     if args.pack_qkv and args.target != "ortops":
         raise OrtopsError("--pack-qkv needs the target 'ortops'")
     with fusion_progress() as progress:
@@ -49,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
             block_size=args.block_size or 16,
             kv_cache=args.kv_cache,
             last_token_logits=args.last_token_logits,
+            windowed_cache=args.windowed_cache,
             norms=args.norms,
             pack_qkv=args.pack_qkv,
             progress=progress,

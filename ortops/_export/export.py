@@ -48,14 +48,13 @@ def export(
 def _write(
     checkpoint: ModelFolder, path: Path, dtype: str, weights: str | None, inputs_embeds: bool
 ) -> None:
-    with stage("Loading the checkpoint"):
-        from ortops._export import check, load
-        from ortops._export.decoder import Decoder
-        from ortops._export.trace import trace
+    from ortops._export import check, load
+    from ortops._export.decoder import Decoder
+    from ortops._export.trace import trace
 
-        decoder = Decoder(load.load_model(checkpoint.root, dtype), inputs_embeds)
-        if not (checkpoint.root / "tokenizer.json").is_file():
-            load.convert_tokenizer(checkpoint.root, path.parent)
+    decoder = Decoder(load.load_model(checkpoint.root, dtype), inputs_embeds)
+    if not (checkpoint.root / "tokenizer.json").is_file():
+        load.convert_tokenizer(checkpoint.root, path.parent)
     with stage("Tracing each kind of layer"):
         model = trace(decoder)
     _save(model, path)

@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from ortops._errors import OrtopsError, one_line
+from ortops._progress import stage
 
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MaskedLM")
 
@@ -16,21 +17,26 @@ def load_model(folder: Path, dtype: str) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model, loading = _model_class(config).from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation="eager",  # the model's definition: sdpa drops Gemma 2's softcap
-            experts_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
+        auto = _model_class(
+            transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         )
+        with stage("Loading the checkpoint"):
+            model, loading = auto.from_pretrained(
+                folder,
+                dtype=dtype,
+                attn_implementation="eager",  # the model's definition: sdpa drops Gemma 2's softcap
+                experts_implementation="eager",
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
     except OrtopsError:
         raise
     except Exception as error:
         raise OrtopsError(f"transformers cannot load it: {one_line(error, 240)}") from error
     if missing := sorted(loading["missing_keys"]):  # transformers fills these in at random
         raise OrtopsError(f"it is not a whole causal language model: it lacks {missing[0]}")
+    if {module.is_causal for module in model.modules() if hasattr(module, "is_causal")} == {False}:
+        raise OrtopsError("it is an encoder, not a causal language model")
     return model.eval().requires_grad_(False)
 
 
@@ -44,7 +50,7 @@ def _model_class(config: Any) -> Any:
             return transformers.AutoModelForImageTextToText
         if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
             return transformers.AutoModelForMultimodalLM
-    raise OrtopsError(f"it is a {name}, which is not a causal language model")
+    raise OrtopsError(f"{name} is not a causal language model")
 
 
 def convert_tokenizer(folder: Path, destination: Path) -> None:

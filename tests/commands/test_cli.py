@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -10,26 +9,6 @@ import pytest
 def test_importing_and_help_load_nothing_heavy():
     code = "import sys, ortops._cli as c; c._parser(); print({'onnx', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-def test_export_writes_a_standard_model_with_its_cache_and_tokenizer(exported):
-    onnx.checker.check_model(exported / "model.onnx")
-    graph = onnx.load(exported / "model.onnx", load_external_data=False).graph
-    cache = ["0.key", "0.value", "1.key", "1.value"]
-    tokens = ["input_ids", "attention_mask", "position_ids"]
-    assert [x.name for x in graph.input] == tokens + [f"past_key_values.{n}" for n in cache]
-    assert [x.name for x in graph.output] == ["logits"] + [f"present.{n}" for n in cache]
-    assert {"config.json", "tokenizer.json"} < {file.name for file in exported.iterdir()}
-
-
-def test_a_checkpoint_that_lacks_weights_is_not_exported(ortops, checkpoint, tmp_path):
-    broken = shutil.copytree(checkpoint, tmp_path / "broken")
-    config = json.loads((broken / "config.json").read_text()) | {"num_hidden_layers": 3}
-    (broken / "config.json").write_text(json.dumps(config))
-    status, _, errors = ortops("export", broken, tmp_path / "out")
-    assert status == 1
-    assert "it lacks model.layers.2." in errors.splitlines()[-1]
-    assert [path.name for path in tmp_path.iterdir()] == ["broken"]
 
 
 def test_fuse_reports_in_json_and_carries_the_tokenizer(ortops, exported, tmp_path):

@@ -102,8 +102,10 @@ RULES: dict[str, Rule] = {
     "FusedMatMul": _fused_product,
     "GatedDeltaNet": _like(2, 6),
     "GatherBlockQuantized": _quantized_gather,
+    "GroupedMatMul": lambda inputs, _: [_with_width(inputs[0], (inputs[2].shape or (0, 0))[1])],
     "MatMulNBits": lambda inputs, attributes: [_with_width(inputs[0], attributes["N"])],
     "MultiHeadAttention": _multi_head_attention,
     "SkipLayerNormalization": _like(0, None, None, 0),
     "SkipSimplifiedLayerNormalization": _like(0, None, None, 0),
+    "VarlenCausalConvWithState": _like(0, 4),
 }

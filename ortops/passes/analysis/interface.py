@@ -103,6 +103,7 @@ def readings(
     masks = [given for given in in_mask if _rank(given) == 2 and not _is_index(flow, given)]
     masks.sort(key=lambda given: given in in_value)
     in_query.sort(key=lambda given: (given not in embedded, given not in in_value))
+    in_query.sort(key=lambda given: not any(_free_axes(given)))  # such as a convolution's state
     for mask in (*masks, None):
         if (tokens := next((given for given in in_query if given is not mask), None)) is None:
             continue

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
+
+from ortops._model.interface import WINDOWED_BLOCKS
 
 FORMAT_BITS = {f"uint{bits}": bits for bits in (2, 3, 4, 5, 6, 8)}
 FORMAT_BITS |= {"float4e2m1": 4, "float8e4m3fn": 8, "float8e5m2": 8}
 GROUP_SIZE = 32  # the smallest that the decode kernel serves
 
 
+class CacheTensor(NamedTuple):
+    past: ir.Value  # a graph input
+    present: ir.Value  # the same after the step
+    present_name: str
+
+
 @dataclass(frozen=True)
 class CacheFormat:
     block_size: int
     quantization: str | None = None
+    windowed: bool = False  # whether sliding-window layers have a pool of blocks of their own
 
     def attributes(self, side: str) -> dict[str, str | int]:
         """The node's attributes for its "k" or "v" cache."""
@@ -27,7 +37,8 @@ class CacheFormat:
         }
 
     def plain(self, name: str, dtype: ir.DataType, *row: int) -> ir.Value:
-        return ir.val(name, dtype, ["num_blocks", self.block_size, *row])
+        blocks = WINDOWED_BLOCKS if self.windowed else "num_blocks"
+        return ir.val(name, dtype, [blocks, self.block_size, *row])
 
     def tensors(
         self, name: str, dtype: ir.DataType, heads: int, head_size: int

@@ -1,4 +1,8 @@
-"""Runs the rest of a graph on packed tokens: as one row, with each token's own position."""
+"""Runs the graph around the layers on packed tokens: as a batch of one row.
+
+That row holds several sequences, so whatever the dense graph derives from its shapes or its mask,
+such as positions, must come from the paged inputs instead.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +18,25 @@ from ortops.passes.attention.masks import feed_padding
 from ortops.passes.attention.step import INT32, INT64, build_dims, build_size
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import (
+    RESHAPES,
     SHAPE_READS,
     Unproven,
     contents_read,
     is_grouped_attention,
-    operand,
+    operands,
     reads,
     upstream,
 )
+from ortops.passes.paged.inputs import classify_inputs
+from ortops.passes.paged.longrope import LengthSwitch, find_switch
+from ortops.passes.paged.states import is_stateful
 
-_BATCH, _NEW = Dim(1, ("batch",), 0), Dim(1, ("new",), 0)
+BATCH, NEW = Dim(1, ("batch",), 0), Dim(1, ("new",), 0)
+_SELECTIONS = RESHAPES | {"Expand", "Gather", "Slice"}
 
 
 class Packing:
-    """The inputs of the paged model, and what stands in for those of the dense one."""
+    """The inputs of the paged model, and what stands in for the values of the dense one."""
 
     def __init__(self, analysis: ShapeAnalysis, op: Builder, roots: Sequence[ir.Value]) -> None:
         """`roots` are the values of the dense graph that the paged one still needs."""
@@ -40,69 +49,82 @@ class Packing:
         for probe in self._probes:
             feed_padding(probe, np.ones((probe.sizes.batch, probe.sizes.total), bool))
         self._sizes: dict[ir.Value, tuple[Dim, ...]] = {}
-        self._positions: dict[ir.Value, int] = {}
+        self._positions: dict[ir.Value, int] = {}  # each with its offset
+        self._unmasked: dict[ir.Value, ir.Value] = {}
+        self._switches: list[LengthSwitch] = []
         live = set(upstream(roots, self._follow))
         used = [value for value in analysis.flow.inputs if value in live]
-        self.dense_tokens, self.dense_positions = self._roles(used)
+        self.dense = dense = classify_inputs(analysis, used, bool(self._positions))
 
-        tokens, rest = self.dense_tokens, analysis.main.shape(self.dense_tokens)[2:]
-        name = "inputs_embeds" if rest else "input_ids"
-        self.tokens = ir.val(name, tokens.dtype if rest else INT64, ["num_tokens", *rest])
+        embedded = analysis.dtype(dense.tokens).is_floating_point()
+        self.tokens = self._by_token(dense.tokens, "inputs_embeds" if embedded else "input_ids")
+        self.features = [self._by_token(value, str(value.name)) for value in dense.features]
+        self.position_ids: ir.Value | None = None
+        if dense.positions and len(shape := analysis.main.shape(dense.positions)) == 3:
+            self.position_ids = ir.val("position_ids", INT64, [shape[0], "num_tokens"])
+        if any(s.positions is not dense.positions or self.position_ids for s in self._switches):
+            raise Unproven("it switches on the largest entry of an input that is no plain position")
         self.cumulative = ir.val("cumulative_sequence_lengths", INT32, ["batch_size + 1"])
         self.past = ir.val("past_sequence_lengths", INT32, ["batch_size"])
         self.block_table = ir.val("block_table", INT32, ["batch_size", "max_num_blocks"])
         self.metadata = ir.val("attention_metadata", INT32, [3])
-        self.position_ids: ir.Value | None = None
-        if self.dense_positions and len(shape := analysis.main.shape(self.dense_positions)) == 3:
-            self.position_ids = ir.val("position_ids", INT64, [shape[0], "num_tokens"])
         self.starts = op("Slice", self.cumulative, [0], [-1])
         self.ends = op("Slice", self.cumulative, [1], [np.iinfo(np.int32).max])
+        self.totals = op("Add", self.past, op("Sub", self.ends, self.starts))
 
     @property
     def inputs(self) -> list[ir.Value]:
-        shared = [self.block_table, self.cumulative, self.past, self.metadata]
-        return [self.tokens, *filter(None, [self.position_ids]), *shared]
+        by_token = [self.tokens, *filter(None, [self.position_ids]), *self.features]
+        return [*by_token, self.block_table, self.cumulative, self.past, self.metadata]
+
+    def _by_token(self, dense: ir.Value, name: str) -> ir.Value:
+        """The input that takes the place of a dense one, with its default if it has one."""
+        row, dtype = self.analysis.main.shape(dense)[2:], self.analysis.dtype(dense)
+        packed = ir.val(name, dtype if row else INT64, ["num_tokens", *row])
+        if dense.const_value is not None:
+            packed.const_value = ir.Tensor(dense.const_value.numpy().reshape(-1, *row))
+        return packed
 
     def replacements(self) -> dict[ir.Value, ir.Value]:
-        analysis, op = self.analysis, self.op
+        """What each value of the dense graph becomes, in the order to redirect them in."""
+        analysis, op, dense = self.analysis, self.op, self.dense
         count = op.length(self.tokens, 0)
 
         def lengths(dims: Sequence[Dim]) -> list[ir.Value | int]:
             return build_dims(op, dims, lambda name: 1 if name == "batch" else count)
 
-        def like(dense: ir.Value, packed: ir.Value) -> ir.Value:
-            shaped = op("Reshape", packed, op.vector(*lengths(analysis.dims(dense) or ())))
-            return (
-                shaped
-                if packed.dtype == analysis.dtype(dense)
-                else op.cast(shaped, analysis.dtype(dense))
-            )
+        def like(old: ir.Value, packed: ir.Value) -> ir.Value:
+            shaped = op("Reshape", packed, op.vector(*lengths(analysis.dims(old) or ())))
+            dtype = analysis.dtype(old)
+            return shaped if packed.dtype == dtype else op.cast(shaped, dtype)
 
-        positions = self._derive_positions(count)
-        found = {self.dense_tokens: like(self.dense_tokens, self.tokens)}
-        if self.dense_positions:
-            found[self.dense_positions] = like(self.dense_positions, self.position_ids or positions)
+        # All of this is computed on the device, as a CUDA graph needs.
+        one = op.constant(1, INT32)
+        index = op("Range", op.constant(0, INT32), op.cast(count, INT32), one)
+        begun = op("GreaterOrEqual", op("Reshape", index, [-1, 1]), self.starts)
+        counts = op("ReduceSum", op.cast(begun, ir.DataType.FLOAT), [1], keepdims=0)
+        sequence = op("Sub", op.cast(counts, INT32), one)
+        positions = op("Add", index, op("Gather", op("Sub", self.past, self.starts), sequence))
+        for switch in self._switches:
+            switch.emit(analysis, op, op("Gather", op("Sub", self.totals, one), sequence))
+
+        found = self._unmasked | {dense.tokens: like(dense.tokens, self.tokens)}
+        for old, packed in zip(dense.features, self.features):
+            found[old] = op("Unsqueeze", packed, [0])
+        if dense.positions:
+            found[dense.positions] = like(dense.positions, self.position_ids or positions)
         for value, offset in self._positions.items():
             shifted = op("Add", positions, op.constant(offset, INT32)) if offset else positions
             found[value] = like(value, shifted)
         for value, dims in self._sizes.items():
-            found[value] = build_size(
-                op, lengths(dims), analysis.main.shape(value), analysis.dtype(value)
-            )
+            shape, dtype = analysis.main.shape(value), analysis.dtype(value)
+            found[value] = build_size(op, lengths(dims), shape, dtype)
         return found
 
-    def _derive_positions(self, count: ir.Value) -> ir.Value:
-        """Each token's position, on the device: its index, shifted as its sequence requires."""
-        op = self.op
-        index = op("Range", op.constant(0, INT32), op.cast(count, INT32), op.constant(1, INT32))
-        begun = op("GreaterOrEqual", op("Reshape", index, [-1, 1]), self.starts)
-        counts = op("ReduceSum", op.cast(begun, ir.DataType.FLOAT), [1], keepdims=0)
-        sequence = op("Sub", op.cast(counts, INT32), op.constant(1, INT32))
-        return op("Add", index, op("Gather", op("Sub", self.past, self.starts), sequence))
-
     def _follow(self, node: ir.Node) -> list[ir.Value]:
+        """What the paged graph needs in order to compute a node. Notes what it must replace."""
         analysis, value = self.analysis, node.outputs[0]
-        if is_grouped_attention(node) or analysis.flow.is_constant(value):
+        if is_grouped_attention(node) or is_stateful(node) or analysis.flow.is_constant(value):
             return []
         if len(node.outputs) == 1 and (dims := analysis.elements(value)):
             if not any(dim.counts_past or "other" in dim.factors for dim in dims):
@@ -113,6 +135,12 @@ class Packing:
         if (offset := self._position_offset(value)) is not None:
             self._positions[value] = offset
             return []
+        if (unmasked := self._before_masking(node)) is not None:
+            self._unmasked[value] = unmasked
+            return [unmasked]
+        if switch := find_switch(analysis, node):
+            self._switches.append(switch)
+            return [switch.positions]
         self._require_token_axis(node)
         return reads(node)
 
@@ -122,7 +150,7 @@ class Packing:
         if analysis.flow.sources(value) & ~(analysis.flow.sources(mask) if mask else 0):
             return None
         dims = [dim for dim in analysis.dims(value) or () if dim != Dim(0, (), 1)]
-        if dims not in ([_NEW], [_BATCH, _NEW]) or analysis.dtype(value) == ir.DataType.BOOL:
+        if dims not in ([NEW], [BATCH, NEW]) or analysis.dtype(value) == ir.DataType.BOOL:
             return None
 
         def offsets(probe: Probe) -> np.ndarray:
@@ -134,6 +162,16 @@ class Packing:
         whole = len(known) > 1 and len(distinct) == 1 and (offset := distinct.pop()).is_integer()
         return int(offset) if whole else None
 
+    def _before_masking(self, node: ir.Node) -> ir.Value | None:
+        """x, if the node multiplies x by entries of the mask, which are 1 without padding."""
+        dims = self.analysis.dims
+        for x, factor in (operands(node), operands(node)[::-1]) if node.op_type == "Mul" else ():
+            while (move := factor.producer()) and move.op_type in _SELECTIONS:
+                factor = operands(move)[0]
+            if factor is self.analysis.interface.mask and dims(x) == dims(node.outputs[0]):
+                return x
+        return None
+
     def _require_token_axis(self, node: ir.Node) -> None:
         """A reduction over tokens may show only at lengths or values that no sample has."""
 
@@ -143,51 +181,7 @@ class Packing:
 
         inputs = (value for value in contents_read(node) if self.analysis.flow.sources(value))
         if False in map(per_token, node.outputs) and any(map(per_token, inputs)):
-            raise Unproven(mixing_reason(node))
-
-    def _roles(self, used: Sequence[ir.Value]) -> tuple[ir.Value, ir.Value | None]:
-        """The inputs that hold the tokens and their positions."""
-        analysis = self.analysis
-        for value in used:
-            dims = analysis.interface.axes.get(value, ())
-            if value is analysis.interface.mask:
-                raise Unproven("it uses the attention mask outside its attention")
-            if "new" not in dims:
-                raise Unproven(
-                    f"it carries state from token to token in '{value.name}', as a convolution or "
-                    "a recurrent layer does, and packing would mix its sequences"
-                )
-        tokens = max(used, key=self._vocabulary)
-        others = [value for value in used if value is not tokens]
-        # An id that is embedded is a position if it says so, or if nothing else can be.
-        positions = [
-            value
-            for value in others
-            if analysis.dtype(value).is_integer()
-            and (
-                "pos" in str(value.name) or not (analysis.is_activation(value) and self._positions)
+            raise Unproven(
+                f"{node.op_type} '{node.name}' mixes tokens outside its attention, "
+                "so packing would mix its sequences"
             )
-        ]
-        if len(others) > 1 or positions != others:
-            names = ", ".join(f"'{value.name}'" for value in others)
-            raise Unproven(f"a paged model takes only tokens and positions, and it has {names}")
-        return tokens, next(iter(positions), None)
-
-    def _vocabulary(self, value: ir.Value) -> tuple[bool, bool, int]:
-        """Ranks an input as the tokens: embeddings, or ids that are embedded by a large table."""
-        analysis, rows = self.analysis, 0
-        for node in analysis.flow.nodes:
-            index = operand(node, 1) if node.op_type.startswith("Gather") else None
-            if index is not None and analysis.flow.sources(index) == analysis.flow.sources(value):
-                rows = max(
-                    rows, *(analysis.main.abstract(node.inputs[0] or index).shape or (0,))[:1]
-                )
-        embedded = analysis.is_activation(value) and "pos" not in str(value.name)
-        return analysis.dtype(value).is_floating_point(), embedded, rows
-
-
-def mixing_reason(node: ir.Node) -> str:
-    return (
-        f"{node.op_type} '{node.name}' mixes tokens outside its attention, "
-        "so packing would mix its sequences"
-    )

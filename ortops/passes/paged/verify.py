@@ -1,7 +1,8 @@
 """Checks that packing changes nothing: each token comes out as it does with its sequence alone.
 
-The whole graph is run, but for two substitutions. Attention outputs are random, the same for a
-token in either form. And a weight matrix is replaced by a cheap function of each row.
+The whole graph is run, but for two substitutions. The outputs of attention and of stateful layers
+are random, and the same for a token in either form. And a large weight matrix is replaced by a
+cheap function of each row.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ import onnx_ir as ir
 
 from ortops.passes.analysis.interface import Interface, Sizes
 from ortops.passes.analysis.probe import Probe, Tracer
-from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.graph.flow import (
     SHAPE_READS,
     Flow,
@@ -30,12 +30,15 @@ from ortops.passes.graph.flow import (
 )
 from ortops.passes.paged.layer import Layer
 from ortops.passes.paged.packing import Packing
+from ortops.passes.paged.states import StateLayer
+
+Layers = Sequence[Layer | StateLayer]
 
 _SEQUENCES = (Sizes(1, 3, 2), Sizes(1, 1, 7), Sizes(1, 4, 0))
 _LARGE = 1 << 16
 _DIGEST_WIDTH = 256
 _MIXED = (
-    "something outside its attention mixes tokens, as a convolution or a recurrent layer does, "
+    "something outside its attention mixes tokens, such as a convolution in standard operators, "
     "so packing would mix its sequences"
 )
 
@@ -44,7 +47,7 @@ _MIXED = (
 class Sample:
     """A few sequences run one at a time through the dense graph. Arrays have a row per token."""
 
-    tokens: np.ndarray
+    inputs: list[np.ndarray]  # the tokens, and then their features
     positions: np.ndarray  # with a leading axis, if the model has several
     results: list[np.ndarray]
 
@@ -65,55 +68,55 @@ class _WholeProbe(Probe):
         return super().is_activation(value) or value in self._counts
 
 
-def sample_dense(
-    analysis: ShapeAnalysis, packing: Packing, layers: Sequence[Layer], outputs: Sequence[ir.Value]
-) -> Sample:
-    tokens, positions, results, start = [], [], [], 0
+def sample_dense(packing: Packing, layers: Layers, outputs: Sequence[ir.Value]) -> Sample:
+    analysis, dense = packing.analysis, packing.dense
+    inputs, positions, results, start = [], [], [], 0
     for sizes in _SEQUENCES:
         probe = _WholeProbe(
-            analysis.tracer, replace(analysis.interface, tokens=packing.dense_tokens), sizes
+            analysis.tracer, replace(analysis.interface, tokens=dense.tokens), sizes
         )
         if probe.sizes != sizes:
             raise Unproven("its batch or its past has a fixed size")
-        feed = {packing.dense_tokens: probe.noise(packing.dense_tokens)}
+        feed = {value: probe.noise(value) for value in (dense.tokens, *dense.features)}
+        inputs.append([array[0] for array in feed.values()])
         place = np.arange(sizes.past, sizes.total)[None]
-        if dense := packing.dense_positions:
-            place = probe.noise(dense) if packing.position_ids else place
-            feed[dense] = place.astype(analysis.dtype(dense).numpy())
+        if dense.positions:
+            place = probe.noise(dense.positions) if packing.position_ids else place
+            feed[dense.positions] = place.astype(analysis.dtype(dense.positions).numpy())
         if mask := analysis.interface.mask:
             feed[mask] = np.ones_like(probe.noise(mask))
         probe.feed(feed)
         attended = [layer.node.outputs[0] for layer in layers]
         results.append(_observe(probe, layers, attended, outputs, range(start, start + sizes.new)))
-        tokens.append(feed[packing.dense_tokens][0])
         positions.append(place[..., 0, :])
         start += sizes.new
-    joined = [np.concatenate(parts) for parts in zip(*results)]
-    return Sample(np.concatenate(tokens), np.concatenate(positions, axis=-1), joined)
+
+    def joined(rows: list[list[np.ndarray]]) -> list[np.ndarray]:
+        return [np.concatenate(parts) for parts in zip(*rows)]
+
+    return Sample(joined(inputs), np.concatenate(positions, axis=-1), joined(results))
 
 
 def require_same_packed(
-    model: ir.Model,
     packing: Packing,
-    layers: Sequence[Layer],
+    layers: Layers,
     watched: Mapping[ir.Value, ir.Value],
     outputs: Sequence[ir.Value],
     sample: Sample,
 ) -> None:
     """`watched` maps the dense graph's values to those that took their place."""
-    counts = [sizes.new for sizes in _SEQUENCES]
+    counts, by_token = [sizes.new for sizes in _SEQUENCES], [packing.tokens, *packing.features]
     feed = {
-        packing.tokens: sample.tokens.astype(np.float32 if sample.tokens.ndim > 1 else np.int64),
-        packing.cumulative: np.cumsum([0, *counts], dtype=np.int32),
-        packing.past: np.array([sizes.past for sizes in _SEQUENCES], np.int32),
+        value: array.astype(np.float32 if array.ndim > 1 else np.int64)
+        for value, array in zip(by_token, sample.inputs)
     }
+    feed[packing.cumulative] = np.cumsum([0, *counts], dtype=np.int32)
+    feed[packing.past] = np.array([sizes.past for sizes in _SEQUENCES], np.int32)
     if packing.position_ids:
         feed[packing.position_ids] = sample.positions.astype(np.int64)
-    flow = Flow(model, model.graph)
+    flow = Flow(packing.analysis.flow.model, packing.analysis.flow.graph)
     axes = {value: array.shape for value, array in feed.items()}
-    interface = Interface(
-        dict(axes), {}, packing.tokens, 0, None, {}, {}, flow.sources(packing.tokens)
-    )
+    interface = Interface(dict(axes), {}, packing.tokens, 0, None, {}, {}, flow.sources(*by_token))
     probe = _WholeProbe(Tracer(flow), interface, Sizes(1, sum(counts), 0))
     probe.feed(feed)
     attended = [watched[layer.node.outputs[0]] for layer in layers]
@@ -128,7 +131,7 @@ def require_same_packed(
 
 def _observe(
     probe: Probe,
-    layers: Sequence[Layer],
+    layers: Layers,
     attended: Sequence[ir.Value],
     outputs: Sequence[ir.Value],
     tokens: range,
@@ -138,13 +141,13 @@ def _observe(
     for index, value in enumerate(attended):
         shape = probe.shape(value)
         rows = [
-            np.random.default_rng([index, token]).standard_normal(shape[-1]) for token in tokens
+            np.random.default_rng([index, token]).standard_normal(shape[2:]) for token in tokens
         ]
         seeds[value] = np.array(rows, np.float32).reshape(shape)
     targets = [*(value for layer in layers for value in layer.token_values), *outputs]
     results = _run(probe, targets, seeds, len(tokens))
     for layer in layers:
-        if (ids := layer.inputs.get("position_ids")) is None:
+        if not isinstance(layer, Layer) or (ids := layer.inputs.get("position_ids")) is None:
             continue
         (rows_of_table,) = probe.evaluate([ids])
         for table in (layer.inputs["cos_cache"], layer.inputs["sin_cache"]):
@@ -206,6 +209,8 @@ def _stand_in(
         return []  # a function of positions alone is computed for real, in either form
     if kind in ("MoE", "QMoE"):
         return [_mix(inputs[values[0]], inputs[values[0]].shape[-1])]
+    if kind == "GroupedMatMul":
+        return [_mix(inputs[values[0]], probe.shape(values[2])[1])]
     if kind == "MatMulNBits":
         return [_mix(inputs[values[0]], attribute(node, "N"))]
     weights = [v for v in values[:2] if flow.is_constant(v) and probe.abstract(v).shape]

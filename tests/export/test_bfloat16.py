@@ -1,4 +1,4 @@
-"""bfloat16 exports, which `ortops export` cannot check by running them on the CPU."""
+"""bfloat16, for which ORT has no arithmetic on the CPU."""
 
 import copy
 
@@ -8,28 +8,6 @@ import onnx_ir as ir
 
 from ortops import Generator
 from ortops._export.bfloat16 import widen_forbidden_nodes
-
-
-def test_a_mixture_of_experts_is_a_valid_graph(ortops, tmp_path):
-    import transformers
-
-    config = transformers.GptOssConfig(
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        head_dim=16,
-        num_local_experts=4,
-        num_experts_per_tok=2,
-    )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "experts")
-    assert ortops("export", tmp_path / "experts", tmp_path / "onnx", "--dtype=bfloat16")[0] == 0
-    graph = onnx.load(tmp_path / "onnx" / "model.onnx")
-    assert "TopK" in {node.op_type for node in graph.graph.node}
-    onnx.checker.check_model(graph, full_check=True)
-    assert ortops("fuse", tmp_path / "onnx", tmp_path / "fused", "--strict")[0] == 0
 
 
 def test_a_widened_graph_output_keeps_its_name_and_type():

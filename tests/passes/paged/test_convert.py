@@ -1,43 +1,15 @@
 """The conversion to PagedAttention over packed tokens."""
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 from devices import open_session
 
 import ortops
-from ortops._fuse import KV_CACHE_FORMATS
 from passes import variants
 from passes.decoder import END, FLOAT, INT64, Decoder
+from passes.paged.converting import IDS, convert
 from passes.running import assert_close, operators, packed, page_and_compare, pasts_of
-
-IDS = np.random.default_rng(1).integers(3, 64, (2, 14))
-
-
-class Latent(Decoder):
-    """Caches a compressed vector and a rotated key, and expands the first after the Concat."""
-
-    def attention(self, x, layer, pasts):
-        plain, turned = (
-            self.split_heads(x, self.heads),
-            self.prepare(self.split_heads(x, self.heads)),
-        )
-        new = self.split_heads(x, 1), self.prepare(self.split_heads(x, 1))
-        latent, key = (self.op("Concat", *pair, axis=2) for pair in zip(pasts, new))
-        self.presents += [latent, key]
-        key = self.op("Expand", key, [1, self.heads, 1, 1])
-        k, v = self.op("Concat", self.expand(latent), key, axis=3), self.expand(latent)
-        q = self.op("Concat", plain, turned, axis=3)
-        product = self.op("MatMul", q, self.op("Transpose", k, perm=[0, 1, 3, 2]))
-        scores = self.scores(self.op("Mul", product, self.real(0.15)), layer)
-        mixed = self.op("MatMul", self.probabilities(scores), v)
-        return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
-
-    def expand(self, latent):
-        wide = self.linear(latent, self.head_size, self.hidden)
-        heads = self.op("Reshape", wide, self.vector(self.batch, -1, self.heads, self.head_size))
-        return self.op("Transpose", heads, perm=[0, 2, 1, 3])
 
 
 class LearnedPositions(Decoder):
@@ -98,12 +70,6 @@ def test_a_bias_that_only_hides_padding_is_dropped(tmp_path):
         page_and_compare(stock(variants.Alibi()))
 
 
-def convert(decoder, tmp_path, **options):
-    source = decoder.save(tmp_path / "m.onnx")
-    report = ortops.fuse(source, tmp_path / "paged.onnx", paged=True, **options)
-    return open_session(report.destination, "cpu")
-
-
 def test_the_interface(tmp_path):
     session = convert(Decoder(layers=1), tmp_path, block_size=48)
     cache = ("tensor(float)", ["num_blocks", 48, 2, 16])
@@ -135,43 +101,11 @@ def test_last_token_logits_skip_the_projection_of_the_rest(tmp_path):
     assert [node.op_type for node in nodes if head.input[0] in node.output] == ["Gather"]
 
 
-def relative_error(decoder, tmp_path, kv_cache):
-    want = np.array(packed(convert(decoder, tmp_path), IDS))
-    got = np.array(packed(convert(decoder, tmp_path, kv_cache=kv_cache), IDS))
-    return np.sqrt(((got - want) ** 2).mean() / (want**2).mean())
-
-
-@pytest.mark.parametrize("kv_cache", KV_CACHE_FORMATS)
-def test_a_quantized_cache_errs_by_about_its_step(tmp_path, kv_cache):
-    mantissas = {"float4e2m1": 3, "float8e4m3fn": 5, "float8e5m2": 4}
-    bits = mantissas.get(kv_cache) or int(kv_cache[4:])
-    error = relative_error(Decoder(layers=1, head_size=48), tmp_path, kv_cache)
-    assert 0.2 < error * 2**bits < 2
-
-
-def test_latents_are_cached_and_never_expanded(tmp_path):
-    report = page_and_compare(Latent(kv_heads=1).save(tmp_path / "m.onnx"))
-    caches = {g.name: g.shape for g in open_session(report.destination, "cpu").get_inputs()[5:]}
-    assert caches == {f"past_key_values.{i}.key": ["num_blocks", 3, 1, 32] for i in range(2)}
-    assert 0 < relative_error(Latent(kv_heads=1), tmp_path, "uint8") < 2 / 256
-    assert "past_key_values.1.key_rope" in [
-        i.name for i in onnx.load(tmp_path / "paged.onnx").graph.input
-    ]
-
-
 class Stateful(Decoder):
     def feed_forward(self, x):
         state = self.input(f"state_{len(self.presents)}", FLOAT, "batch", 1, self.hidden)
         shifted = self.op("Slice", self.op("Concat", state, x, axis=1), [0], [-1], [1])
         return super().feed_forward(shifted)
-
-
-class LongRope(Decoder):
-    """All tokens change frequencies once any position is large."""
-
-    def tables(self, positions):
-        long = self.op("Greater", self.op("ReduceMax", positions), 4096)
-        return super().tables(self.op("Where", long, self.op("Div", positions, 4), positions))
 
 
 class LengthScaled(Decoder):
@@ -189,11 +123,6 @@ class Typed(Decoder):
         return super().attention(self.op("Add", x, self.embedded), layer, pasts)
 
 
-class CurvedLatent(Latent):
-    def expand(self, latent):
-        return super().expand(self.op("Tanh", latent))
-
-
 @pytest.mark.parametrize(
     ("decoder", "cause"),
     [
@@ -203,10 +132,8 @@ class CurvedLatent(Latent):
         (variants.Accumulated(), "mixes tokens"),
         (variants.Quantized(), "DynamicQuantizeLinear .* mixes tokens"),
         (Stateful(), "carries state"),
-        (LongRope(), "ReduceMax .* mixes tokens"),
         (LengthScaled(), "whole length"),
         (Typed(position_input=False), "token_type_ids"),
-        (CurvedLatent(kv_heads=1), "linear up-projection"),
         (Decoder(cache=False), "no KV cache"),
         (Decoder(causal=False), "not causal"),
         (variants.ProbabilitiesRead(), "1 of 2 attention blocks cannot be fused"),
