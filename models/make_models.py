@@ -30,6 +30,20 @@ def paged(layout: str = "paged", **features: object) -> Node:
     return build(Case(layout, MIXED, **{"dtype": "fp32", "dim": 16, "block": 4} | features))
 
 
+def sampling() -> Node:
+    """A greedy row, and one each for a temperature alone, a top-p and a top-k."""
+    inputs = {
+        "logits": np.random.default_rng(0).standard_normal((4, 50), np.float32),
+        "temperature": np.float32([0, 1, 0.8, 2]),
+        "top_p": np.float32([1, 1, 0.6, 1]),
+        "top_k": np.int32([0, 0, 0, 5]),
+        "seed": np.int64([0, 1, -2, 2**40]),
+        "position": np.int32([0, 7, 7, 300]),
+    }
+    outputs = {"tokens": ((4,), np.int32), "logprobs": ((4,), np.float32)}
+    return Node("SampleTokens", inputs, {}, outputs)
+
+
 def expected_outputs(node: Node) -> dict[str, np.ndarray]:
     results = node.reference()
     return {name: results[name].astype(dtype) for name, (_, dtype) in node.outputs.items()}
@@ -66,6 +80,7 @@ def nodes() -> dict[str, Node]:
         "paged_grad": gradient_node(forward, np.cos(results["output"]), results),
         "ragged": paged("ragged", causal=False, right_window=1, lse=True),
         "merge": merge_node(*parts),
+        "sample_tokens": sampling(),
     }
 
 

@@ -3,6 +3,7 @@
 The model runs in torch, in fp32, with every attention replaced by our PagedAttention on the CPU.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ INPUT_INDEX = {
 
 
 class Attention:
-    """Stands in for a layer's attention on one prompt, whose cache is a single block."""
+    """Stands in for a layer's attention on one prompt."""
 
     def __init__(self, config: Any, tokens: int, formats: tuple[Format, Format]) -> None:
         heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, 64
@@ -68,18 +69,28 @@ class Attention:
             attributes[f"{side}_quant_type"] = "PER_GROUP"
             attributes |= {f"{side}_cache_dtype": codes, f"{side}_group_size": group}
         self.bytes_per_token = sum(x.nbytes for x in caches.values()) // tokens
-        self.feeds = caches | {
-            "cumulative_sequence_length": np.array([0, tokens], np.int32),
-            "past_seqlens": np.zeros(1, np.int32),
-            "block_table": np.zeros((1, 1), np.int32),
-        }
+        self.feeds = caches | one_prompt(tokens)
         types = {name: np.dtype(np.float32) for name in ("query", "key", "value")}
         self.session = open_session(types | {k: x.dtype for k, x in self.feeds.items()}, attributes)
 
     def __call__(self, module: Any, *tensors: Any, **_: Any) -> tuple[Any, None]:
-        packed = (x[0].transpose(0, 1).flatten(1).contiguous().numpy() for x in tensors[:3])
-        (output,) = self.session.run(None, self.feeds | dict(zip(INPUT_INDEX, packed)))
+        (output,) = self.session.run(None, self.feeds | activations(tensors))
         return torch.from_numpy(output)[None], None
+
+
+def activations(tensors: tuple[Any, ...]) -> dict[str, NDArray[Any]]:
+    """The Q, K and V that transformers gives an attention function, as PagedAttention's inputs."""
+    packed = (x[0].transpose(0, 1).flatten(1).contiguous().numpy() for x in tensors[:3])
+    return dict(zip(INPUT_INDEX, packed))
+
+
+def one_prompt(tokens: int) -> dict[str, NDArray[Any]]:
+    """The lengths and the table of a prompt whose cache is a single block."""
+    return {
+        "cumulative_sequence_length": np.array([0, tokens], np.int32),
+        "past_seqlens": np.zeros(1, np.int32),
+        "block_table": np.zeros((1, 1), np.int32),
+    }
 
 
 def open_session(types: dict[str, np.dtype[Any]], attributes: dict[str, Any]) -> Any:
@@ -99,30 +110,40 @@ def open_session(types: dict[str, np.dtype[Any]], attributes: dict[str, Any]) ->
     return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def main() -> None:
-    text = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8")
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+class Evaluation:
+    """The model on our text, and how far another attention moves its predictions."""
+
+    def __init__(self) -> None:
+        text = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8")
+        self.tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        self._log_p, self._perplexity = self._predict()
+        print(f"{self.tokens.shape[1]} tokens; perplexity {self._perplexity:.2f} in transformers\n")
+
+    def cells(self, attention: Callable[..., tuple[Any, None]]) -> str:
+        """The perplexity, its change and the KL divergence."""
+        AttentionInterface.register("ortops", attention)
+        self.model.set_attn_implementation("ortops")
+        log_p, perplexity = self._predict()
+        divergence = (self._log_p.exp() * (self._log_p - log_p)).sum(-1).mean().abs().item()
+        return f"{perplexity:.2f} | {perplexity / self._perplexity - 1:+.1%} | {divergence:.4f}"
 
     @torch.no_grad()
-    def predict() -> tuple[Any, float]:
-        log_p = model(tokens, use_cache=False).logits[0, :-1].log_softmax(-1)
-        return log_p, log_p.gather(1, tokens[0, 1:, None]).mean().neg().exp().item()
+    def _predict(self) -> tuple[Any, float]:
+        log_p = self.model(self.tokens, use_cache=False).logits[0, :-1].log_softmax(-1)
+        return log_p, log_p.gather(1, self.tokens[0, 1:, None]).mean().neg().exp().item()
 
-    baseline, base_perplexity = predict()
-    print(f"{tokens.shape[1]} tokens; perplexity {base_perplexity:.2f} in transformers\n")
+
+def main() -> None:
+    evaluation = Evaluation()
+    config = evaluation.model.config
     print("| K | V | Bytes per token | Perplexity | Change | KL divergence |")
     print("|---|---|---:|---:|---:|---:|")
     for formats in tqdm(FORMATS, leave=False, disable=None):
-        attention = Attention(model.config, tokens.shape[1], formats)
-        AttentionInterface.register("ortops", attention)
-        model.set_attn_implementation("ortops")
-        log_p, perplexity = predict()
-        divergence = (baseline.exp() * (baseline - log_p)).sum(-1).mean().abs().item()
+        attention = Attention(config, evaluation.tokens.shape[1], formats)
         names = " | ".join(f"`{f[0]}`, {f[1]}" if f else "fp32" for f in formats)
-        size = attention.bytes_per_token * model.config.num_hidden_layers
-        change = perplexity / base_perplexity - 1
-        tqdm.write(f"| {names} | {size:,} | {perplexity:.2f} | {change:+.1%} | {divergence:.4f} |")
+        size = attention.bytes_per_token * config.num_hidden_layers
+        tqdm.write(f"| {names} | {size:,} | {evaluation.cells(attention)} |")
 
 
 if __name__ == "__main__":

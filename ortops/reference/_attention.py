@@ -1,5 +1,6 @@
 """The computation that all operators share, on one sequence of (tokens, heads, channels) arrays."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
+Rounding = Callable[[Array], Array]
 
 
 class Attended(NamedTuple):
@@ -145,6 +147,7 @@ class Attention:
         visible: Array,
         bias: Array | None = None,
         gate: Array | None = None,
+        round_probabilities: Rounding | None = None,
     ) -> Attended:
         x = self.scores(q, k, visible)
         if bias is not None:
@@ -157,7 +160,7 @@ class Attention:
         shift = np.where(empty, 0, peak)
         weights = np.exp(x - shift)
         total = np.where(empty, 1, weights.sum(axis=-1, keepdims=True) + np.exp(sink - shift))
-        probabilities = self.round(weights / total)
+        probabilities = self.round((round_probabilities or self.round)(weights / total))
 
         output = self.product(probabilities, self.per_query_head(v, visible)).transpose(1, 0, 2)
         output = self.round(output * self.output_scale)

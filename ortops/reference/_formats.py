@@ -1,20 +1,18 @@
 """How a cache stores rows of K or V. All arrays end in the axes (kv heads, channels or bytes)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ortops.reference._attention import Array
+from ortops.reference._attention import Array, Rounding
 
 FLOAT_CODES: dict[str, DTypeLike] = {
     "float4e2m1": ml_dtypes.float4_e2m1fn,
     "float8e4m3fn": ml_dtypes.float8_e4m3fn,
     "float8e5m2": ml_dtypes.float8_e5m2,
 }
-Rounding = Callable[[Array], Array]
 Stored = tuple[Array, ...]  # the codes, then the group parameters if there are any
 
 

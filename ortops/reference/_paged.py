@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ortops.reference import _fp8
 from ortops.reference._attention import Array, Attention, join_heads, split_heads
 from ortops.reference._formats import Format, Grouped, Scaled, Unquantized, divide, saturate
 
@@ -57,11 +58,13 @@ def paged_attention(
     rope_cache: Array | None = None,
     kv_cache_layout: str = "SEPARATE",
     v_head_size: int = 0,
+    fp8_compute: int = 0,
     **rest: Any,
 ) -> dict[str, Array]:
     """Return `output`, `lse`, and `NAME_out` for each cache and group parameter input.
 
-    A float8 query gives a float8 output: codes, not values.
+    A float8 query gives a float8 output: codes, not values. With `fp8_compute` every sequence of
+    several tokens is rounded, which is the most that a kernel may do.
     """
     del attention_metadata  # a hint, which cannot change the result
     latent = kv_cache_layout == "LATENT"
@@ -70,6 +73,7 @@ def paged_attention(
     size = query.shape[-1] // (heads + 2 * kv_heads * packed)
     v_size = v_head_size or (size if value is None else value.shape[-1] // kv_heads)
 
+    k_scale: Array = rest.get("k_scale", np.ones(1))
     pools = [_open_pool("key_cache", key_cache, size if rope_cache is None else v_size, "k", rest)]
     if value_cache is not None:
         pools.append(_open_pool("value_cache", value_cache, v_size, "v", rest))
@@ -95,6 +99,11 @@ def paged_attention(
         for pool, rows in zip(pools, parts, strict=True):
             pool.write(slot_mapping, rows)
 
+    in_fp8 = fp8_compute and all(_fp8.is_e4m3(pool.format) for pool in pools)
+    # An e4m3 query needs no rounding as long as its codes can meet K's unchanged.
+    is_changed = op.do_rotary or op.gated_query or op.q_norm_weight is not None or op.scale < 0
+    keeps_codes = query.dtype == _fp8.E4M3 and k_scale.size == 1 and not is_changed
+
     v_size = v_size if latent else pools[1].read(np.arange(0), op).shape[-1]
     output, lse = np.zeros((len(q), op.num_heads, v_size)), np.zeros(q.shape[:2])
     for b, end in enumerate(past_seqlens + counts if kv_seqlens is None else kv_seqlens):
@@ -105,7 +114,11 @@ def paged_attention(
         values = keys[..., :v_size] if latent else parts[1]
         spans = None if bidirectional_spans is None else bidirectional_spans[b]
         visible = op.visible(positions[own], columns, spans)
-        result = op.attend(q[own], keys, values, visible, gate=None if gate is None else gate[own])
+        rows, own_gate = q[own], None if gate is None else gate[own]
+        rounding = _fp8.round_probabilities if in_fp8 and counts[b] > 1 else None
+        if rounding and not keeps_codes:
+            rows = _fp8.round_query(rows, k_scale, kv_heads)
+        result = op.attend(rows, keys, values, visible, gate=own_gate, round_probabilities=rounding)
         output[own], lse[own] = result.output, result.lse
 
     if query.itemsize == 1:

@@ -248,6 +248,7 @@ class _Paged(_Builder):
             self.set(k_cache_dtype="int4", v_cache_dtype="int4")
         if case.float8:
             self.use_float8()
+        self.set(fp8_compute=int(case.fp8_compute))
         self.add_caches(self.add_table())
         self.add_shared_features((tokens,), int((case.pasts + case.counts).max(initial=0)))
         in_place = case.buffers == "in_place"

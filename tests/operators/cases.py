@@ -75,6 +75,7 @@ class Case:
     read_only: bool = False
     keys: tuple = ()  # T per sequence, read-only or ragged; "cached" is then any position
     float8: str = ""  # of FLOAT8: query, cache and output
+    fp8_compute: bool = False
     shared_blocks: bool = False  # all sequences read the same first block
 
     # The data

@@ -172,17 +172,22 @@ def _reading(case, node, caches):
     return node.with_inputs(**inputs, query=query, query_seqlens=case.counts)
 
 
+def exact_reference(node):
+    """The rounding that `fp8_compute` allows counts as error, in the plain implementation too."""
+    return node.with_attributes(fp8_compute=None).reference()
+
+
 def mismatches(case, node, results):
     """One phrase for each output in `results` that is wrong."""
     dtype = DTYPES[case.dtype]
     if case.float8:  # the reference then leaves the output unrounded
         node = node.with_inputs(query=wide(node.inputs["query"]))
-    exact = node.reference()
+    exact = exact_reference(node)
     found = list(_cache_mismatches(case, node, results, exact))
     if case.cache and not (case.read_only or case.shared_kv or case.cross or case.window_rows):
         # A code that fell on the other side is no error of the attention: use the kernel's codes.
         node = _reading(case, node, exact | results)
-        exact = node.reference()
+        exact = exact_reference(node)
     plain = node.reference(precision=dtype)
 
     for name in ("output", "lse", "output_qk"):

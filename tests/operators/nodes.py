@@ -34,6 +34,7 @@ SIGNATURES = {
         "block_table kv_seqlens output lse",
         "query_grad key_cache_grad value_cache_grad",
     ),
+    "SampleTokens": ("logits temperature top_p top_k seed position", "tokens logprobs"),
 }
 REFERENCES = {
     "GroupQueryAttention": reference.group_query_attention,
@@ -41,6 +42,7 @@ REFERENCES = {
     "RaggedAttention": reference.ragged_attention,
     "MergeAttention": reference.merge_attention,
     "PagedAttentionGrad": reference.paged_attention_grad,
+    "SampleTokens": reference.sample_tokens,
 }
 HOST_INPUTS = ("total_sequence_length", "attention_metadata")
 # Each cache output, and the input that it updates.
