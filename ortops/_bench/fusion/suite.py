@@ -65,14 +65,22 @@ class FusionSuite(Suite[Model]):
         device = self.machine.device
         session = self.machine.open(self._file(model, peer), ours=peer == "ours")
         binding = session.io_binding()
-        for given in session.get_inputs():
-            array = _random_input(model, given, model.batch(device))
-            binding.bind_ortvalue_input(given.name, ort.OrtValue.ortvalue_from_numpy(array, device))
+        batch = model.batch(device)
+        inputs = {
+            given.name: ort.OrtValue.ortvalue_from_numpy(_random_input(model, given, batch), device)
+            for given in session.get_inputs()
+        }
+        for name, value in inputs.items():
+            binding.bind_ortvalue_input(name, value)
         for output in session.get_outputs():
             binding.bind_output(output.name, device)
-        run = functools.partial(session.run_with_iobinding, binding)
+
+        # On the CPU the binding only borrows the arrays, so the call keeps them alive.
+        def run(_alive: object = inputs) -> None:
+            session.run_with_iobinding(binding)
+
         run()
-        return run, binding.get_outputs()[0].numpy().copy()
+        return run, binding.copy_outputs_to_cpu()[0].copy()
 
 
 def _random_input(model: Model, given: ort.NodeArg, batch: int) -> np.ndarray:
