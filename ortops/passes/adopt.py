@@ -45,7 +45,9 @@ class AdoptNodesPass(ir.passes.InPlacePass):
 
 
 def _is_fused_attention(node: ir.Node) -> bool:
-    return node.domain in (OURS, STOCK) and node.op_type.endswith("Attention")
+    """MultiHeadAttention is not one of these: it is recognised and checked like any block."""
+    is_attention = node.domain in (OURS, STOCK) and node.op_type.endswith("Attention")
+    return is_attention and node.op_type != "MultiHeadAttention"
 
 
 def _obstacle(node: ir.Node) -> str | None:

@@ -165,9 +165,9 @@ def test_a_mask_without_a_name_stays_as_a_bias(fuse, kind):
     assert absorbed(fuse(kind())) == [PLAIN - {"causal mask", "padding"} | {"bias"}] * 2
 
 
-def test_a_top_left_mask_stays_as_a_bias(fuse):
+def test_a_top_left_mask_is_named_and_leaves_the_append_outside(fuse):
     report = fuse(variants.TopLeft(mask_input=False), padded=False)
-    assert absorbed(report) == [PLAIN - {"causal mask", "padding"} | {"bias"}] * 2
+    assert absorbed(report) == [{"head repeat", "scale", "causal mask"}] * 2
 
 
 def test_a_mask_that_differs_between_heads_stays_as_a_bias(fuse):
@@ -238,29 +238,13 @@ def test_a_cache_cropped_beyond_the_probes_is_left(tmp_path):
     assert report.fused == 0 and "crops its cache" in report.blocks[0].reason
 
 
-def test_the_standard_operator_aligned_top_left_is_left(fuse):
+def test_the_standard_operator_aligned_top_left(fuse):
     class Misaligned(Decoder):
         def attend(self, q, k, v, layer):
             return self.op("Attention", q, k, v, is_causal=1)
 
     report = fuse(Misaligned(opset=23, mask_input=False), padded=False)
-    assert report.fused == 0 and "top-left" in report.blocks[0].reason
-
-
-def test_keys_of_another_sequence_are_left(tmp_path):
-    class Cross(Decoder):
-        def attention(self, x, layer, pasts):
-            memory = self.input("memory", FLOAT, "batch", "frames", self.hidden)
-            q = self.split_heads(x, self.heads)
-            k, v = (self.split_heads(memory, self.kv_heads) for _ in range(2))
-            merged = self.op("Transpose", self.attend(q, k, v, layer), perm=[0, 2, 1, 3])
-            return self.op("Reshape", merged, [0, 0, -1])
-
-        def scores(self, scaled, layer):
-            return scaled
-
-    source = Cross(layers=1, cache=False).save(tmp_path / "m.onnx")
-    assert ortops.fuse(source, tmp_path / "fused.onnx").fused == 0
+    assert absorbed(report) == [{"head repeat", "scale", "causal mask"}] * 2
 
 
 def test_a_layer_that_reads_another_layers_cache(fuse):

@@ -41,6 +41,8 @@ def infer_outputs(kernel: Kernel, inputs: Sequence[AbstractValue]) -> list[Abstr
     given, made = inputs[0].shape if inputs else None, outputs[0].shape
     if kernel.op_type == "Reshape" and given and made and math.prod(given) != math.prod(made):
         return [AbstractValue(outputs[0].dtype)]
+    if kernel.op_type == "Attention" and not _mask_fits(named):
+        return [AbstractValue(output.dtype) for output in outputs]
     needed = inputs[:1] if kernel.op_type == "CastLike" else inputs
     random = "Random" in kernel.op_type or kernel.op_type in ("Bernoulli", "Multinomial")
     if random or any(s.data is None for s in needed) or not all(map(_worth_computing, outputs)):
@@ -52,6 +54,16 @@ def infer_outputs(kernel: Kernel, inputs: Sequence[AbstractValue]) -> list[Abstr
     except Unproven:
         return outputs
     return [AbstractValue.of(array, abstract.dtype) for array, abstract in zip(arrays, outputs)]
+
+
+def _mask_fits(inputs: dict[int, AbstractValue]) -> bool:
+    """ONNX's shape rule for Attention does not look at the mask."""
+    query, key, mask, past = (inputs.get(index, UNKNOWN).shape for index in (0, 1, 3, 4))
+    if not (query and key and mask):
+        return True
+    batch, _, rows, columns = (1, 1, 1, *mask)[-4:]
+    keys = key[-2] + (past[-2] if past else 0)
+    return batch in (1, query[0]) and rows in (1, query[-2]) and columns <= keys
 
 
 def _worth_computing(abstract: AbstractValue) -> bool:
@@ -99,5 +111,7 @@ def _infer(kernel: Kernel, inputs: dict[int, AbstractValue]) -> list[AbstractVal
 def _from_type(proto: onnx.TypeProto) -> AbstractValue:
     tensor = proto.tensor_type
     known = tensor.HasField("shape") and all(d.HasField("dim_value") for d in tensor.shape.dim)
-    shape = tuple(dim.dim_value for dim in tensor.shape.dim) if known else None
-    return AbstractValue(ir.DataType(tensor.elem_type), shape)
+    shape = tuple(dim.dim_value for dim in tensor.shape.dim)
+    # A convolution of an input that is too small comes out with a negative length.
+    possible = known and min(shape, default=0) >= 0
+    return AbstractValue(ir.DataType(tensor.elem_type), shape if possible else None)

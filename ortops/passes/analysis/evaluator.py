@@ -96,6 +96,8 @@ def _session(kernel: Kernel, dtypes: tuple[np.dtype, ...]) -> ort.InferenceSessi
 
 def run(kernel: Kernel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The node's outputs, given the inputs that it has."""
+    if (kernel.op_type, kernel.domain) == ("Attention", "") and any(kernel.inputs[3:4]):
+        arrays = [*arrays[:3], _full_mask(kernel, arrays), *arrays[4:]]
     names = [f"in{i}" for i, present in enumerate(kernel.inputs) if present]
     feed = {name: np.asarray(array, order="C") for name, array in zip(names, arrays)}
     try:
@@ -104,3 +106,14 @@ def run(kernel: Kernel, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         if not type(error).__module__.startswith("onnxruntime"):
             raise
         raise Unproven(f"{kernel.op_type} does not run: {one_line(error, 240)}") from error
+
+
+def _full_mask(kernel: Kernel, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The standard operator's mask at full size. ORT's kernel neither pads nor stretches one."""
+    query, key, _, mask = arrays[:4]
+    keys = key.shape[-2] + (arrays[4].shape[-2] if any(kernel.inputs[4:5]) else 0)
+    full = np.full(
+        (*mask.shape[:-2], query.shape[-2], keys), 0 if mask.dtype == bool else -np.inf, mask.dtype
+    )
+    full[..., : mask.shape[-1]] = mask
+    return full

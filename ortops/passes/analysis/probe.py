@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from ortops.passes.analysis.abstract import SMALL, infer_outputs
 from ortops.passes.analysis.evaluator import Kernel, run, widen
-from ortops.passes.analysis.interface import Interface, Sizes
+from ortops.passes.analysis.interface import Interface, Sizes, axis_length
 from ortops.passes.analysis.value import UNKNOWN, AbstractValue, Shape
 from ortops.passes.graph.files import read_tensor
 from ortops.passes.graph.flow import SHAPE_READS, Flow, Unproven, attribute, operands, subgraphs
 
 Arrays = Mapping[ir.Value, np.ndarray]
-_MAX_ELEMENTS = 1 << 27
+MAX_ELEMENTS = 1 << 27
 _MAX_KEPT = 1 << 20
 _MAX_ID = 16  # made-up token and position ids stay within any table
 _SEARCHES = frozenset({"Compress", "NonZero", "Unique"})
@@ -45,7 +45,7 @@ class Tracer:
             if tensor is not None:
                 abstract = AbstractValue(tensor.dtype, tuple(tensor.shape.numpy()))
                 numeric = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
-                if numeric and tensor.size <= SMALL:
+                if numeric and tensor.size <= SMALL and not self.flow.sources(value):
                     abstract = AbstractValue.of(read_tensor(tensor), tensor.dtype)
             self._literals[value] = abstract
         return self._literals[value]
@@ -87,7 +87,7 @@ def _is_literal(node: ir.Node) -> bool:
 
 
 def literal(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor behind an initializer or a Constant node."""
+    """The tensor behind a Constant node or an initializer, which may be only a default."""
     if (node := value.producer()) is None:
         return value.const_value
     if not _is_literal(node) or "sparse_value" in node.attributes:
@@ -118,11 +118,16 @@ class Probe:
             for value in interface.axes
         }
         self._traced = 0
+        self._fed: Arrays = {}
         self._steady: dict[ir.Value, np.ndarray] = {}
 
+    @property
+    def fed(self) -> Arrays:
+        return self._fed
+
     def feed(self, inputs: Arrays) -> None:
-        """Use these graph inputs from now on, and make up the others afresh."""
-        self._steady = dict(inputs)
+        """Use these values from now on, and make up the other graph inputs afresh."""
+        self._fed, self._steady = dict(inputs), {}
 
     def reread(self, interface: Interface, changed: ir.Value) -> None:
         """Go on with a reading that differs in one input, tracing again from its first use."""
@@ -142,8 +147,8 @@ class Probe:
             while self._traced < len(steps) and flow.order[steps[self._traced]] <= end:
                 self.tracer.step(steps[self._traced], self._abstracts)
                 self._traced += 1
-                self._trust_declared(steps[self._traced - 1])
-                self._count_found(steps[self._traced - 1])
+                for recover in (self._trust_declared, self._count_found, self._assume_tokens):
+                    recover(steps[self._traced - 1])
         return self._abstracts.get(value) or self.tracer.literal(value)
 
     def _trust_declared(self, node: ir.Node) -> None:
@@ -152,6 +157,30 @@ class Probe:
             if value.dtype is not None and self._abstracts.get(value, UNKNOWN) == UNKNOWN:
                 shape = self.interface.declared_shape(value, self.sizes)
                 self._abstracts[value] = AbstractValue(value.dtype, shape)
+
+    def _assume_tokens(self, node: ir.Node) -> None:
+        """Where shapes are lost, go by the file, or take a linear layer's input for tokens."""
+        if (tokens := self.interface.assumed_tokens) is None:
+            return
+        flow = self.tracer.flow
+        for value in node.outputs:
+            if self._abstracts.get(value, UNKNOWN).shape is not None:
+                continue
+            if value.dtype is not None:
+                shape = self.interface.declared_shape(value, self.sizes)
+                self._abstracts[value] = AbstractValue(value.dtype, shape)
+            for reader in flow.readers[value]:
+                if reader.inputs[0] is value and (row := self._row_read_by(reader)):
+                    rows = axis_length(tokens, self.sizes)
+                    lead = (rows,) if len(value.shape or ()) == 2 else (self.sizes.batch, rows)
+                    self._abstracts[value] = AbstractValue(row[0], (*lead, row[1]))
+
+    def _row_read_by(self, node: ir.Node) -> tuple[ir.DataType, int] | None:
+        """The type and width of a linear layer's input."""
+        if node.op_type == "MatMulNBits":
+            return self.tracer.literal(operands(node)[2]).dtype, attribute(node, "K")
+        dtype, shape, _ = self.tracer.literal(operands(node)[-1])
+        return (dtype, shape[0]) if node.op_type == "MatMul" and shape and len(shape) == 2 else None
 
     def _count_found(self, node: ir.Node) -> None:
         """A shape that follows elements is known, unless they come from an input."""
@@ -175,6 +204,8 @@ class Probe:
     def noise(self, value: ir.Value) -> np.ndarray:
         """Random elements of the value's shape and kind."""
         dtype, shape = widen(self.abstract(value).dtype), self._affordable(value)
+        if dtype == ir.DataType.BOOL:
+            return np.asarray(self.random.random(shape) < 0.7)
         if dtype.is_floating_point():
             return self.random.standard_normal(shape, np.float32).astype(dtype.numpy(), copy=False)
         return self.random.integers(min(_MAX_ID, self.sizes.total), size=shape).astype(
@@ -182,7 +213,7 @@ class Probe:
         )
 
     def _affordable(self, value: ir.Value) -> Shape:
-        if math.prod(shape := self.shape(value)) > _MAX_ELEMENTS:
+        if math.prod(shape := self.shape(value)) > MAX_ELEMENTS:
             raise Unproven(f"'{value.name}' is too large to probe")
         return shape
 
@@ -231,10 +262,12 @@ class Probe:
     def _given(self, value: ir.Value) -> np.ndarray | None:
         """The elements of a value that needs no other."""
         flow = self.tracer.flow
+        if value in self.fed:
+            return self.fed[value]
         if flow.knows(value) and (abstract := self.abstract(value)).data is not None:
             return abstract.array()
         if (tensor := literal(value)) is not None:
-            if tensor.size > _MAX_ELEMENTS:
+            if tensor.size > MAX_ELEMENTS:
                 raise Unproven(f"the constant '{value.name}' is too large to probe")
             return read_tensor(tensor)
         node = value.producer()

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.interface import Interface, Sizes, cached_input, uncast
+from ortops.passes.analysis.interface import Interface, Sizes
+from ortops.passes.analysis.pasts import cached_input, uncast
 from ortops.passes.analysis.probe import Probe, Tracer, literal
 from ortops.passes.graph.files import read_tensor
 from ortops.passes.graph.flow import (
+    MOVES,
     SHAPE_READS,
     Flow,
     Unproven,
@@ -31,6 +33,9 @@ _FACTORS = (
     *((name,) for name in ("batch", "new", "total", "past", "other")),
     *(("batch", name) for name in ("new", "total", "other")),
 )
+
+#: One length in each probe of an analysis.
+Lengths = tuple[int, ...]
 
 
 class Dim(NamedTuple):
@@ -54,11 +59,13 @@ class ShapeAnalysis:
     def __init__(
         self, flow: Flow, interfaces: Iterable[Interface], landmarks: Sequence[ir.Value]
     ) -> None:
-        """`landmarks` are values that have a shape in any step that the model can run."""
+        """`landmarks` are values that have elements in any step that the model can run."""
         self.flow, self.tracer = flow, Tracer(flow)
+        #: The analysis of the whole graph, if this one is `focused` on a block.
+        self.whole = self
 
         def lost(probe: Probe) -> int:
-            return sum(probe.abstract(value).shape is None for value in landmarks)
+            return sum(not all(probe.abstract(value).shape or [0]) for value in landmarks)
 
         best: Probe | None = None
         for interface in interfaces:
@@ -74,7 +81,8 @@ class ShapeAnalysis:
         self.near = [best, *(p for p in near.values() if p is not best and lost(p) <= baseline)]
         far = map(self.probe, map(self._far_sizes, _FAR_TOTALS))
         self.probes = [*self.near, next((p for p in far if lost(p) <= baseline), best)]
-        self._fits: dict[tuple[int, ...], Dim | None] = {}
+        self._fits: dict[Lengths, Dim | None] = {}
+        self._scalars: dict[ir.Value, float | None] = {}
         self._identities: dict[ir.Value, int] = {}
         self._numbers: dict[Hashable, int] = {}
 
@@ -97,6 +105,13 @@ class ShapeAnalysis:
     def probe(self, sizes: Sizes) -> Probe:
         return Probe(self.tracer, self.interface, sizes)
 
+    def focused(self, probes: Sequence[Probe]) -> ShapeAnalysis:
+        """The analysis through other `probes`, whose sizes are those of one block."""
+        local = copy.copy(self)
+        local.main, local.near, local.probes = probes[0], list(probes[:-1]), list(probes)
+        local._fits = {}
+        return local
+
     def finish(self) -> None:
         """Infer all that is left, so that shapes stay known while the graph is rewritten."""
         for probe in self.probes:
@@ -108,10 +123,19 @@ class ShapeAnalysis:
     def dtype(self, value: ir.Value) -> ir.DataType:
         return self.main.abstract(value).dtype
 
+    def sizes(self, name: str) -> Lengths:
+        """A field of `Sizes`, in each probe."""
+        return tuple(getattr(probe.sizes, name) for probe in self.probes)
+
+    def lengths(self, value: ir.Value) -> tuple[Lengths, ...] | None:
+        """The length of each axis in each probe, if all of them are known."""
+        shapes = [s for probe in self.probes if (s := probe.abstract(value).shape) is not None]
+        known = len(shapes) == len(self.probes) and len(set(map(len, shapes))) == 1
+        return tuple(zip(*shapes)) if known else None
+
     def dims(self, value: ir.Value) -> tuple[Dim, ...] | None:
         """The value's shape at every size, if it follows a simple rule."""
-        shapes = [probe.abstract(value).shape for probe in self.probes]
-        return self._fit_each(shapes)
+        return None if (lengths := self.lengths(value)) is None else self._fit_each(lengths)
 
     def elements(self, value: ir.Value) -> tuple[Dim, ...] | None:
         """The elements of a piece of shape arithmetic, if they follow a simple rule."""
@@ -121,16 +145,13 @@ class ShapeAnalysis:
             return None
         if not first.dtype.is_integer():
             return None
-        return self._fit_each([tuple(s.array().ravel().tolist()) for s in abstracts])
+        return self._fit_each(zip(*(s.array().ravel().tolist() for s in abstracts)))
 
-    def _fit_each(self, rows: Sequence[tuple[int, ...] | None]) -> tuple[Dim, ...] | None:
-        known = [row for row in rows if row is not None]
-        if len(known) < len(rows) or len({len(row) for row in known}) > 1:
-            return None
-        dims = [self._fit(lengths) for lengths in zip(*known)]
+    def _fit_each(self, axes: Iterable[Lengths]) -> tuple[Dim, ...] | None:
+        dims = list(map(self.fit, axes))
         return None if None in dims else tuple(filter(None, dims))
 
-    def _fit(self, lengths: tuple[int, ...]) -> Dim | None:
+    def fit(self, lengths: Lengths) -> Dim | None:
         if lengths not in self._fits:
             sizes = [probe.sizes for probe in self.probes]
             candidates = [Dim(0, (), lengths[0])]
@@ -176,10 +197,15 @@ class ShapeAnalysis:
 
     def scalar(self, value: ir.Value) -> float | None:
         """The one number that fills a fixed value."""
-        if not self.is_fixed(value):
-            return None
-        distinct = np.unique(self.main.steady(value))
-        return float(distinct[0]) if distinct.size == 1 else None
+        if value not in self._scalars:
+            self._scalars[value] = self.whole._scalar(value) if self.is_fixed(value) else None
+        return self._scalars[value]
+
+    def _scalar(self, value: ir.Value) -> float | None:
+        while (node := value.producer()) and node.op_type in ("Expand", "Reshape", "Tile"):
+            value = operands(node)[0]
+        array = self.main.steady(value)
+        return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
 
     def identity(self, value: ir.Value) -> int:
         """A number shared by values that are computed alike, such as each layer's mask."""
@@ -188,15 +214,24 @@ class ShapeAnalysis:
             self._identities[value] = self._numbers.setdefault(key, len(self._numbers))
         return self._identities[value]
 
+    def _is_read_off_shapes(self, value: ir.Value) -> bool:
+        """Whether the value is lengths of tensors, with no arithmetic done on them."""
+        if (node := value.producer()) is None or node.op_type in SHAPE_READS:
+            return node is not None
+        moved = contents_read(node) if node.op_type in MOVES else []
+        varying = [source for source in moved if not self.flow.is_constant(source)]
+        return bool(varying) and all(map(self._is_read_off_shapes, varying))
+
     def _describe(self, value: ir.Value) -> Hashable:
         node = value.producer()
-        if (node is not None and node.op_type in SHAPE_READS) or self.elements(value) is not None:
-            abstracts = tuple(probe.abstract(value) for probe in self.probes)
-            return value if abstracts[0].data is None else abstracts
-        if (tensor := literal(value)) is not None:
+        if self._is_read_off_shapes(value) and self.main.abstract(value).data is not None:
+            return tuple(probe.abstract(value) for probe in self.whole.probes)
+        if (tensor := literal(value)) is not None and self.flow.is_constant(value):
             digest = hashlib.blake2b(read_tensor(tensor).tobytes()).digest()
             return tensor.dtype, tensor.shape.numpy(), digest
-        if node is None or subgraphs(node) or self.is_activation(value):
+        if node is None or node.op_type in SHAPE_READS or subgraphs(node):
+            return value
+        if self.is_activation(value):
             return value
         inputs = tuple(map(self.identity, contents_read(node)))
         return self.tracer.kernel(node), node.outputs.index(value), self.dtype(value), inputs

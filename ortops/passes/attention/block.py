@@ -5,12 +5,29 @@ Shapes use b for the batch, h for heads, s for tokens and d for a head's channel
 
 from __future__ import annotations
 
+import enum
+import functools
 import itertools
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from ortops.passes.analysis.interface import Sizes
+from ortops.passes.analysis.shapes import Lengths
+
+#: A score this low counts as hidden. Older exports add -10000, which bf16 rounds to this.
+HIDDEN = -9984.0
+#: Which entries of a padding mask stand for real keys: those inside a range, or those outside it.
+KEY_TESTS = {
+    "nonzero": (0, 0, False),
+    "zero": (0, 0, True),
+    "positive": (-math.inf, 0, False),
+    "one": (1, 1, True),
+}
 _ORDERS = ("bshd", "bhsd", *map("".join, itertools.permutations("bshd")))
 
 
@@ -63,7 +80,7 @@ class OperandView:
         stored = self.index_bhsd.transpose(["bhsd".index(axis) for axis in order])
         return stored.size == self.size and np.array_equal(stored.ravel(), np.arange(self.size))
 
-    @property
+    @functools.cached_property
     def order(self) -> str | None:
         whole = self.index_bhsd.size == self.size
         return next(filter(self.has_order, _ORDERS), None) if whole else None
@@ -86,6 +103,25 @@ class Term:
     lead: tuple[int, ...]  # the scores' batch and head axes where it meets them, at the main probe
     gain: float = 1.0
     hides_when: bool | None = None  # set for a condition
+    fill: float = HIDDEN  # what a condition turns the scores that it hides into
+    may_be_short: bool = False  # whether keys beyond its last column are hidden
+
+
+@dataclass(frozen=True)
+class KeyMask:
+    """Padding: `source` has a row for each sequence, in which a key's entry tells if it is real."""
+
+    source: ir.Value
+    test: str = "nonzero"  # one of `KEY_TESTS`
+    may_be_short: bool = False
+
+
+class Alignment(enum.Enum):
+    """Where the queries stand among the keys."""
+
+    BOTTOM_RIGHT = enum.auto()  # the last query at the last key
+    TOP_LEFT = enum.auto()  # the first query at the first key
+    AFTER_PAST = enum.auto()  # the first query at the first key that is not cached
 
 
 @dataclass(frozen=True)
@@ -94,17 +130,67 @@ class Visibility:
 
     window: int | None = None
     ahead: int | None = None
-    padding: bool = False
+    alignment: Alignment = Alignment.BOTTOM_RIGHT
+    padding: KeyMask | None = None
+    #: A label for each token. Those that share one from zero up, as in an image, see each other.
+    spans: ir.Value | None = None
+    #: How many keys each sequence has, if not all.
+    lengths: ir.Value | None = None
 
     @property
     def causal(self) -> bool:
         return self.ahead == 0
 
+    @property
+    def is_banded(self) -> bool:
+        return self.window is not None or self.ahead is not None
+
+    def band(self, sizes: Sizes) -> np.ndarray:
+        """The (queries, keys) that the window and causality show."""
+        first = 0 if self.alignment is Alignment.TOP_LEFT else sizes.past
+        distance = np.arange(sizes.total) - np.arange(first, first + sizes.new)[:, None]
+        ahead = math.inf if self.ahead is None else self.ahead
+        return (distance > -(self.window or math.inf)) & (distance <= ahead)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What happens between the two products."""
+
+    scale: float
+    softcap: float
+    terms: tuple[Term, ...]
+    sinks: np.ndarray | None = None
+    given: Visibility = field(default_factory=Visibility)  # by attributes, whatever the terms say
+    zeroed: tuple[Term, ...] = ()  # conditions that clear probabilities, after the softmax
+
+
+class ScoreShape(NamedTuple):
+    """The true sizes of a block's scores, in each probe of the whole graph."""
+
+    batch: Lengths
+    heads: int
+    queries: Lengths
+    keys: Lengths
+
+    @classmethod
+    def of(cls, heads: int, sizes: Iterable[Sizes]) -> ScoreShape:
+        batch, queries, keys = zip(*((own.batch, own.new, own.total) for own in sizes))
+        return cls(batch, heads, queries, keys)
+
 
 @dataclass(frozen=True)
 class Cache:
-    past: ir.Value
+    past: ir.Value | None
     present: ir.Value | None
+
+
+class Form(enum.Enum):
+    """How the node gets its keys and values."""
+
+    OWN_TOKENS = enum.auto()  # one for each query, which it appends to the caches if it has any
+    SHARED_CACHE = enum.auto()  # all of a decoder's, from a cache that it does not append to
+    READ_ONLY = enum.auto()  # any number, after the graph has joined them to the pasts, if any
 
 
 @dataclass(frozen=True)
@@ -120,11 +206,20 @@ class Block:
     sinks: np.ndarray | None
     visibility: Visibility
     bias: tuple[Term, ...]
+    masks: tuple[ir.Value, ...]  # the graph's masks and biases, as they meet the scores
+    scores: ScoreShape
     dtype: ir.DataType
     caches: tuple[Cache, Cache] | None
-    read_only: bool  # `key` and `value` hold earlier tokens too, and nothing is appended
+    form: Form
+    in_step: bool  # the queries are a decoder's new tokens, and the keys all its tokens so far
+    projection_bias: ir.Value | None  # to be added to Q, K and V, in that order
+    by_head: bool = False  # the node reads K and V as (b, h, s, d)
     packed: bool = False  # one tensor holds Q, K and V
     gated: bool = False  # the query's tensor holds an output gate for each head
+
+    @property
+    def attends_to_itself(self) -> bool:
+        return self.in_step or self.form is Form.OWN_TOKENS
 
     def features(self) -> tuple[str, ...]:
         """What the node does for the block, in the report's words."""
@@ -138,7 +233,7 @@ class Block:
             "Q norm": self.query.norm is not None,
             "K norm": self.key.norm is not None,
             " ".join([*kinds, "rotary"]): rotary is not None,
-            "cache append": self.caches is not None,
+            "cache append": self.caches is not None and self.form is Form.OWN_TOKENS,
             "head repeat": self.key.heads < self.query.heads,
             "scale": self.scale != 1,
             f"softcap {self.softcap:g}": self.softcap > 0,
@@ -146,7 +241,9 @@ class Block:
             "causal mask": seen.causal,
             f"window {seen.window}": seen.window is not None,
             f"right window {seen.ahead}": bool(seen.ahead),
-            "padding": seen.padding,
+            "bidirectional spans": seen.spans is not None,
+            "padding": seen.padding is not None,
+            "key lengths": seen.lengths is not None,
             "sinks": self.sinks is not None,
             "output gate": self.gated,
         }

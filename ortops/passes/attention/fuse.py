@@ -2,216 +2,144 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import onnx_ir as ir
 
-from ortops._errors import one_line
 from ortops._report import BlockReport
-from ortops.passes.analysis.interface import readings
+from ortops.passes.analysis.readings import mask_inputs, readings, widened_readings
 from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.attention import stock
-from ortops.passes.attention.anchors import Anchor, find_anchor
-from ortops.passes.attention.crops import remove_table_crops
+from ortops.passes.attention.anchors import Anchor, find_anchor, may_anchor
 from ortops.passes.attention.emit import Emitter, Rewrite
-from ortops.passes.attention.lookups import find_lookups
+from ortops.passes.attention.layout import Layout
 from ortops.passes.attention.masks import MaskNamer
-from ortops.passes.attention.padding import quantizer_notes, with_padding_read
+from ortops.passes.attention.padding import with_padding_read
 from ortops.passes.attention.recognize import describe
-from ortops.passes.attention.sizes import fix_types, follow_mask, growing_reason, renew_sizes
 from ortops.passes.attention.step import Step
-from ortops.passes.attention.verify import Checker
+from ortops.passes.attention.verify import require_equal
+from ortops.passes.attention.wiring import wire_in
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import (
     STOCK,
     Flow,
     Unproven,
-    operands,
-    redirect,
+    contents_read,
+    label,
     remove_dead_code,
     scopes,
+    upstream,
 )
 from ortops.passes.outcome import Outcome
 
-_ANCHORS = ("Softmax", "Attention")
 _OLDEST_OPSET = 11
-_MAX_PATCHES = 1024  # a block of a fixed size can only be checked at that size
 
 
 class FuseAttentionPass(ir.passes.InPlacePass):
+    """Fuses each block that is proven equal to a node of `domain`, and reports on all of them.
+
+    For a model that will be `paged`, padding and the capacity of the past are of no concern.
+    """
+
     def __init__(
         self, domain: str, outcome: Outcome, progress: Callable[[int, int], None], paged: bool
     ) -> None:
         self.domain, self.outcome, self.progress, self.paged = domain, outcome, progress, paged
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        modified = _fuse_attention(model, self.domain, self.outcome, self.progress, self.paged)
-        return ir.passes.PassResult(model, modified)
+        graphs = [scope for scope in scopes(model.graph) if any(map(may_anchor, scope[0]))]
+        fused = sum(self._fuse_graph(Flow(model, *scope), scope[1]) for scope in graphs)
+        if fused:
+            model.opset_imports.setdefault(self.domain, 1)
+        return ir.passes.PassResult(model, modified=fused > 0)
 
-
-def _fuse_attention(
-    model: ir.Model,
-    domain: str,
-    outcome: Outcome,
-    progress: Callable[[int, int], None],
-    paged: bool,
-) -> bool:
-    """Fuse what can be proven. In a `paged` model, padding and the past's capacity are no issue."""
-    modified = False
-    candidates = [
-        (graph, parents)
-        for graph, parents in scopes(model.graph)
-        if any(node.op_type in _ANCHORS for node in graph)
-    ]
-    for graph, parents in candidates:
-        flow = Flow(model, graph, parents)
-        anchors = [anchor for node in graph if (anchor := find_anchor(flow, node))]
-        if not anchors:
-            continue
+    def _fuse_graph(self, flow: Flow, parents: Sequence[ir.Node]) -> int:
+        reports = self.outcome.blocks
+        if not (anchors := [anchor for node in flow.graph if (anchor := find_anchor(flow, node))]):
+            return 0
         try:
             analysis = _analyse(flow, anchors, parents)
         except Unproven as reason:
-            outcome.blocks += [_left(anchor, reason) for anchor in anchors]
-            continue
-        step = Step(Builder(model), analysis.interface)
-        exposed = set() if paged else with_padding_read(analysis, anchors)
-        rewrites = _rewrite_all(analysis, step, anchors, exposed, domain, outcome, progress)
-        if rewrites:
-            modified = True
-            _apply(
-                analysis, step, rewrites, outcome, not paged, whole=len(rewrites) == len(anchors)
+            reports += [BlockReport(label(a.node), False, reason=str(reason)) for a in anchors]
+            return 0
+
+        rewriter = _Rewriter(analysis, anchors, self.domain, self.paged)
+        rewrites: list[Rewrite] = []
+        for done, anchor in enumerate(anchors):
+            self.progress(done, len(anchors))
+            try:
+                rewrites.append(rewrite := rewriter.rewrite(anchor))
+            except Unproven as reason:
+                reports.append(BlockReport(label(anchor.node), False, reason=str(reason)))
+                continue
+            notes = stock.refusals(rewrite.block) if self.domain == STOCK else ()
+            reports.append(
+                BlockReport(label(anchor.node), True, rewrite.block.features(), None, notes)
             )
+        self.progress(len(anchors), len(anchors))
+
+        if rewrites:
+            whole = len(rewrites) == len(anchors)
+            wire_in(rewriter.masks, rewriter.step, rewrites, self.outcome, whole, self.paged)
         # Even with nothing to keep: the nodes that were tried have to let go of their inputs.
-        step.op.commit(graph)
-        remove_dead_code(model.graph)
-    if modified:
-        model.opset_imports.setdefault(domain, 1)
-    return modified
+        rewriter.step.op.commit(flow.graph)
+        remove_dead_code(flow.model.graph)
+        return len(rewrites)
 
 
 def _analyse(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node]) -> ShapeAnalysis:
     if loops := [node.op_type for node in parents if node.op_type != "If"]:
         raise Unproven(f"it is inside a {loops[0]}")
-    if (opset := flow.model.opset_imports[""]) < _OLDEST_OPSET:
+    if (opset := flow.model.opset_imports.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
         raise Unproven(f"opset {opset} is too old; export with opset 14 or newer")
     first = anchors[0]
-    interfaces = readings(flow, operands(first.scorers[0])[0], first.value, first.modified)
-    landmarks = [anchor.mixers[0].outputs[0] for anchor in anchors]
-    analysis = ShapeAnalysis(flow, interfaces, landmarks)
-    if (count := _patch_count(analysis, first)) is None:
-        return analysis
-    static = analysis.interface.static | {"new": count}
-    return ShapeAnalysis(flow, [replace(analysis.interface, static=static)], landmarks)
+    plain = list(readings(flow, first.query, first.value, first.modified))
+    content = _content(flow, anchors) | (plain[0].content if plain else 0)
+    content &= ~flow.sources(*mask_inputs(flow, [v for a in anchors for v in a.modified]))
+    return ShapeAnalysis(flow, widened_readings(plain, content), [a.output for a in anchors])
 
 
-def _patch_count(analysis: ShapeAnalysis, anchor: Anchor) -> int | None:
-    """How many tokens an encoder cuts from an input of a fixed size, such as an image."""
-    interface = analysis.interface
-    if "new" not in interface.static or interface.pasts or interface.mask:
-        return None
-    keys, axis = (anchor.value, -2) if anchor.is_standard else (anchor.scorers[0].outputs[0], -1)
-    dims = analysis.dims(keys)
-    if not dims or dims[axis].factors or not 0 < (count := dims[axis].offset) <= _MAX_PATCHES:
-        return None
-    return count
+def _content(flow: Flow, anchors: Sequence[Anchor]) -> int:
+    """The inputs that reach some block's V as activations, and not by way of a mask or an angle."""
+    carried = {anchor.mixers[0]: [anchor.value, *anchor.pasts] for anchor in anchors}
+    starts = (value for values in carried.values() for value in values)
+    reached = upstream(starts, lambda node: carried.get(node) or contents_read(node))
+    return flow.required_sources(*(value for value in reached if value.is_graph_input()))
 
 
-def _name(anchor: Anchor) -> str:
-    return anchor.node.name or anchor.node.outputs[0].name or anchor.node.op_type
+class _Rewriter:
+    """Finds a checked rewrite for each block of one graph, and leaves the graph as it is."""
 
+    def __init__(
+        self, analysis: ShapeAnalysis, anchors: Sequence[Anchor], domain: str, paged: bool
+    ) -> None:
+        self.analysis, self.domain, self.paged = analysis, domain, paged
+        self.masks = MaskNamer(analysis)
+        self.step = Step(Builder(analysis.flow.model), analysis.interface)
+        self._emitter = Emitter(self.step, domain)
+        self._exposed = functools.cache(functools.partial(with_padding_read, analysis, anchors))
+        self._taken: set[ir.Value | None] = set()  # the pasts that a node appends to
 
-def _left(anchor: Anchor, error: Exception) -> BlockReport:
-    reason = str(error) if isinstance(error, Unproven) else f"probing it failed: {one_line(error)}"
-    return BlockReport(_name(anchor), fused=False, reason=reason)
-
-
-def _rewrite_all(
-    analysis: ShapeAnalysis,
-    step: Step,
-    anchors: Sequence[Anchor],
-    exposed: set[Anchor],
-    domain: str,
-    outcome: Outcome,
-    progress: Callable[[int, int], None],
-) -> list[Rewrite]:
-    masks, emitter, checker = (
-        MaskNamer(analysis),
-        Emitter(analysis, step, domain),
-        Checker(analysis),
-    )
-    rewrites: list[Rewrite] = []
-    taken: set[ir.Value] = set()
-
-    def rewrite(anchor: Anchor, padding_is_read: bool) -> Rewrite:
-        failure = Unproven()
-        for block in describe(analysis, masks, anchor, taken, extended=domain != STOCK):
-            if domain == STOCK:
-                stock.require_expressible(block)
+    def rewrite(self, anchor: Anchor) -> Rewrite:
+        """The first description of the block that passes its check."""
+        layout, failure = Layout(self.analysis, anchor), Unproven()
+        for local in layout.analyses():
             try:
-                checker.require_equal(candidate := emitter.emit(block), padding_is_read)
-                return candidate
+                blocks = describe(local, layout, self.masks, self._taken, self.domain != STOCK)
             except Unproven as reason:
-                failure = reason
+                blocks, failure = [], reason
+            for block in blocks:
+                padding = block.visibility.padding
+                mask = padding.source if padding else self.analysis.interface.mask
+                is_read = mask is not None and not self.paged and anchor in self._exposed(mask)
+                try:
+                    if self.domain == STOCK:
+                        stock.require_expressible(block)
+                    require_equal(rewrite := self._emitter.emit(local, block), is_read)
+                except Unproven as reason:
+                    failure = reason
+                    continue
+                self._taken.update(cache.past for cache in block.caches or ())
+                return rewrite
         raise failure
-
-    for done, anchor in enumerate(anchors):
-        progress(done, len(anchors))
-        try:
-            rewrites.append(rewrite(anchor, padding_is_read=anchor in exposed))
-        except (Unproven, ValueError, IndexError) as reason:  # NumPy's, on shapes that do not fit
-            outcome.blocks.append(_left(anchor, reason))
-            continue
-        block = rewrites[-1].block
-        taken.update(cache.past for cache in block.caches or ())
-        notes = stock.refusals(block) if domain == STOCK else ()
-        outcome.blocks.append(BlockReport(_name(anchor), True, block.features(), notes=notes))
-    progress(len(anchors), len(anchors))
-    return rewrites
-
-
-def _apply(
-    analysis: ShapeAnalysis,
-    step: Step,
-    rewrites: Sequence[Rewrite],
-    outcome: Outcome,
-    in_place: bool,
-    whole: bool,
-) -> None:
-    outcome.notes += [note for note in quantizer_notes(analysis) if note not in outcome.notes]
-    lookups = find_lookups(analysis, rewrites) if whole else []
-    by_key = [term.value for rewrite in rewrites for term in rewrite.block.bias]
-    by_key += [lookup.table for lookup in lookups if not analysis.flow.is_constant(lookup.table)]
-    distinct = {analysis.identity(value): value for value in by_key}
-    wide = bool(distinct) and follow_mask(analysis, distinct.values())
-    analysis.finish()
-    fix_types(analysis, step)
-    for rewrite in rewrites:
-        for old, new in ((rewrite.block.output.value, rewrite.output), *rewrite.presents.items()):
-            redirect(old, new)
-        for old, new in rewrite.presents.items():
-            if not new.is_graph_output() and (output := _passed_on(analysis, old)):
-                redirect(output, new)
-
-    if whole:
-        remove_table_crops(analysis)
-    reason = growing_reason(analysis, rewrites) if whole else "some of its attention is not fused"
-    outcome.settle_cache(reason, bool(analysis.interface.pasts))
-    in_place &= outcome.in_place
-    if not renew_sizes(analysis, step, rewrites, lookups, in_place, wide) and in_place:
-        outcome.notes.append(
-            "A CUDA graph cannot capture the model: "
-            "a shape outside the fused nodes depends on the cached length."
-        )
-
-
-def _passed_on(analysis: ShapeAnalysis, present: ir.Value) -> ir.Value | None:
-    """The graph output that is `present` itself, behind nodes that do nothing."""
-    for reader in analysis.flow.readers[present]:
-        copy = reader.outputs[0]
-        idle = reader.op_type in ("Cast", "Identity") and analysis.dtype(copy) == analysis.dtype(
-            present
-        )
-        if idle and (output := copy if copy.is_graph_output() else _passed_on(analysis, copy)):
-            return output
-    return None

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
 
 from ortops.passes.analysis.evaluator import FLOATS
 from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.attention.anchors import may_anchor
 from ortops.passes.attention.block import Norm, OperandView
 from ortops.passes.attention.norm import find_gain, find_norm
 from ortops.passes.attention.rotary import find_rotary
@@ -76,6 +78,8 @@ def views_downstream(analysis: ShapeAnalysis, start: OperandView) -> list[Operan
             break
         if analysis.dims(result) is None or analysis.dtype(result) not in FLOATS:
             break
+        if _sizes(analysis, result) != _sizes(analysis, view.value):
+            break
         if node.op_type in RESHAPES:
             views.append(replace(view, value=result))
         elif node.op_type == "Transpose":
@@ -90,14 +94,14 @@ def _stretches(
     analysis: ShapeAnalysis, value: ir.Value
 ) -> Iterator[tuple[ir.Value, list[ir.Node]]]:
     """Going upstream, each value that the whole operand passes through, and the nodes after it."""
-    order = analysis.flow.order
+    order, sizes = analysis.flow.order, _sizes(analysis, value)
     frontier, nodes = {value}, list[ir.Node]()
     while len(nodes) < _LONGEST_STRETCH:
         producers = [producer for v in frontier if (producer := v.producer()) is not None]
         if not producers or len(producers) < len(frontier):
             return
         node = max(producers, key=order.__getitem__)
-        if node.op_type in PROJECTIONS or node.op_type == "Softmax":
+        if node.op_type in PROJECTIONS or may_anchor(node):
             return
         analysis.require_regular(frontier)
         nodes.append(node)
@@ -106,10 +110,16 @@ def _stretches(
         if len(frontier) == 1:
             (source,) = frontier
             analysis.require_regular(frontier)
-            if analysis.dtype(source) not in FLOATS:
+            # A source that grows otherwise than the operand holds other tokens, or more of them.
+            ratios = set(map(Fraction, _sizes(analysis, source), sizes))
+            if analysis.dtype(source) not in FLOATS or len(ratios) > 1:
                 return
             yield source, nodes[::-1]
             nodes = []
+
+
+def _sizes(analysis: ShapeAnalysis, value: ir.Value) -> list[int]:
+    return [math.prod(probe.shape(value)) for probe in analysis.probes]
 
 
 def _has_fixed_operands(analysis: ShapeAnalysis, nodes: Sequence[ir.Node]) -> bool:

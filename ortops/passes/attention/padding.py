@@ -6,33 +6,49 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
 from ortops.passes.attention.anchors import Anchor
-from ortops.passes.graph.flow import attribute, contents_read, operands, unprojected, upstream
+from ortops.passes.graph.flow import (
+    PROJECTIONS,
+    attribute,
+    contents_read,
+    operands,
+    unprojected,
+    upstream,
+)
 
-_SWEEPS = frozenset({"AveragePool", "Conv", "ConvTranspose", "GRU", "LSTM", "MaxPool", "RNN"})
+_SWEEPS = frozenset(
+    {
+        *("AveragePool", "Conv", "ConvTranspose", "GRU", "LSTM", "MaxPool", "RNN"),
+        *("CausalConvWithState", "GatedDeltaNet"),
+    }
+)
 _QUANTIZERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
 
 
-def with_padding_read(analysis: ShapeAnalysis, anchors: Sequence[Anchor]) -> set[Anchor]:
+def with_padding_read(
+    analysis: ShapeAnalysis, anchors: Sequence[Anchor], mask: ir.Value
+) -> set[Anchor]:
     """The blocks whose padded positions reach real ones, through attention or any other layer."""
-    if (mask := analysis.interface.mask) is None:
-        return set()
+    flow, derived = analysis.flow, {mask}
+    for node in flow.nodes:
+        varying = [value for value in contents_read(node) if flow.sources(value)]
+        if varying and derived.issuperset(varying) and node.op_type not in PROJECTIONS:
+            derived.update(node.outputs)
+    masked = {a.mixers[0]: a for a in anchors if derived.intersection(unprojected(a.modified))}
 
     def unmasked(node: ir.Node) -> list[ir.Value]:
-        values = [value for value in contents_read(node) if analysis.flow.sources(value)]
-        masks = (
-            value for value in values if analysis.flow.sources(value) == analysis.flow.sources(mask)
-        )
-        zeroes = node.op_type in ("Mul", "Where") and any(masks)
+        """The values whose padded positions reach the node's outputs."""
+        if node in masked:
+            return [masked[node].query]
+        values = [value for value in contents_read(node) if flow.sources(value)]
+        zeroes = node.op_type in ("Mul", "Where") and not derived.isdisjoint(values)
         return [] if zeroes else values
 
-    mixed = [operands(node)[0] for node in analysis.flow.graph if _mixes_tokens(analysis, node)]
+    mixed = [operands(node)[0] for node in flow.graph if _mixes_tokens(analysis, node)]
+    mixed += [anchor.value for anchor in anchors if anchor.mixers[0] not in masked]
     reached = set(upstream(mixed, unmasked))
-    last = max(
-        (i for i, anchor in enumerate(anchors) if _sees_padding(analysis, anchor)), default=0
-    )
-    return {*anchors[:last], *(a for a in anchors if a.mixers[0].outputs[0] in reached)}
+    return {anchor for anchor in anchors if anchor.output in reached}
 
 
 def quantizer_notes(analysis: ShapeAnalysis) -> list[str]:
@@ -42,12 +58,6 @@ def quantizer_notes(analysis: ShapeAnalysis) -> list[str]:
         "so a padded batch may round differently."
     )
     return [note] if quantizes and analysis.interface.mask is not None else []
-
-
-def _sees_padding(analysis: ShapeAnalysis, anchor: Anchor) -> bool:
-    """Whether the block attends to the model's tokens with no regard to its attention mask."""
-    own = analysis.flow.sources(anchor.value) & analysis.flow.sources(analysis.interface.tokens)
-    return bool(own) and analysis.interface.mask not in unprojected(anchor.modified)
 
 
 def _mixes_tokens(analysis: ShapeAnalysis, node: ir.Node) -> bool:
@@ -60,6 +70,10 @@ def _mixes_tokens(analysis: ShapeAnalysis, node: ir.Node) -> bool:
     before, after = (analysis.dims(value) or () for value in (values[0], node.outputs[0]))
     if kind == "CumSum":
         axis = analysis.scalar(values[1])
-        return axis is not None and bool(before) and "new" in before[int(axis)].factors
-    per_token = [any("new" in dim.factors for dim in dims) for dims in (before, after)]
+        return axis is not None and bool(before) and _counts_tokens(before[int(axis)])
+    per_token = [any(map(_counts_tokens, dims)) for dims in (before, after)]
     return per_token == [True, False] and analysis.dtype(values[0]).is_floating_point()
+
+
+def _counts_tokens(dim: Dim) -> bool:
+    return "new" in dim.factors or "other" in dim.factors

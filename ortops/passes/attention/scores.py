@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from ortops.passes.analysis.evaluator import run, widen
 from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.attention.anchors import Anchor
-from ortops.passes.attention.block import Term
+from ortops.passes.attention.block import HIDDEN, Scoring, Term
+from ortops.passes.attention.operators import operator_scoring
 from ortops.passes.graph.flow import (
     RESHAPES,
     Unproven,
@@ -21,8 +23,6 @@ from ortops.passes.graph.flow import (
     operands,
 )
 
-#: A score this low counts as hidden. Older exports add -10000, which bf16 rounds to this.
-HIDDEN = -9984.0
 _ARITHMETIC = RESHAPES | {"Add", "Sub", "Mul", "Div", "Neg", "Tanh", "Sigmoid", "Expand"}
 _CLAMPS = frozenset({"Clip", "Max", "Min"})
 # Ways to zero a row that sees no key, and to drop a sink's column.
@@ -32,30 +32,15 @@ _CLEANUPS = RESHAPES | {
 }
 
 
-@dataclass(frozen=True)
-class Scoring:
-    scale: float
-    softcap: float
-    terms: tuple[Term, ...]
-    sinks: np.ndarray | None = None
-    causal: bool = False  # by an attribute, whatever the terms say
-    zeroed: tuple[Term, ...] = ()  # conditions that clear probabilities, after the softmax
-
-
 def scoring(analysis: ShapeAnalysis, anchor: Anchor, heads: int, head_size: int) -> Scoring:
-    if anchor.is_standard:
-        return _standard_scoring(analysis, anchor.node, heads, head_size)
+    if anchor.is_operator:
+        return operator_scoring(analysis, anchor, heads, head_size)
     flow, softmax = analysis.flow, anchor.node
     product, mixer = anchor.scorers[0].outputs[0], anchor.mixers[0]
     region = flow.between(product, operands(mixer)[0])
     if softmax not in region:
         raise Unproven("its probabilities are the second factor of their product")
-    analysis.require_regular([product, *(node.outputs[0] for node in region)])
-    for probe in analysis.probes:
-        if probe.shape(product)[-1] != probe.sizes.total:
-            raise Unproven("its keys are not the sequence's past and new tokens")
-        if math.prod(probe.shape(product)[:-1]) != probe.sizes.batch * heads * probe.sizes.new:
-            raise Unproven("its queries are not the step's tokens")
+    _require_same_rows(analysis, [product, *(node.outputs[0] for node in region)], heads)
     rank = len(analysis.main.shape(operands(softmax)[0]))
     default = -1 if flow.model.opset_imports[""] >= 13 else 1
     if attribute(softmax, "axis", default) % rank != rank - 1:
@@ -71,30 +56,20 @@ def scoring(analysis: ShapeAnalysis, anchor: Anchor, heads: int, head_size: int)
     terms = [term for node in path for term in _terms(analysis, node, inside)]
     if any(math.prod(term.lead) != analysis.main.sizes.batch * heads for term in (*terms, *zeroed)):
         raise Unproven("a mask or bias meets its scores with several heads in one matrix")
-    found = _measure(analysis, product, logits, terms)
+    found = _measure(analysis, product, path, terms)
     scale = found.scale * attribute(anchor.scorers[0], "alpha", 1)
     return replace(found, scale=scale, sinks=sinks, zeroed=zeroed)
 
 
-def _standard_scoring(
-    analysis: ShapeAnalysis, node: ir.Node, heads: int, head_size: int
-) -> Scoring:
-    if len(node.outputs) > 3 and (node.outputs[3].uses() or node.outputs[3].is_graph_output()):
-        raise Unproven("something else also reads its scores")
-    known = {"is_causal", "scale", "softcap", "softmax_precision", "qk_matmul_output_mode"}
-    if unknown := sorted(set(node.attributes) - known - {"q_num_heads", "kv_num_heads"}):
-        raise Unproven(f"it has the attribute {unknown[0]}")
-    if operand(node, 6) is not None:
-        raise Unproven("it reads a static cache through nonpad_kv_seqlen")
-    causal = bool(attribute(node, "is_causal", 0))
-    if causal and operand(node, 4) is None and analysis.main.sizes.past:
-        raise Unproven("is_causal without past_key aligns its mask top-left")
-    terms = []
-    if (mask := operand(node, 3)) is not None:
-        hides_when = False if analysis.dtype(mask) == ir.DataType.BOOL else None
-        terms.append(Term(mask, (analysis.main.sizes.batch, heads), hides_when=hides_when))
-    scale, softcap = attribute(node, "scale", head_size**-0.5), attribute(node, "softcap", 0.0)
-    return Scoring(scale, max(softcap, 0.0), tuple(terms), causal=causal)
+def _require_same_rows(analysis: ShapeAnalysis, values: Sequence[ir.Value], heads: int) -> None:
+    """Each value has a row for each query of each head, and its columns follow the keys."""
+    rows = [probe.sizes.batch * heads * probe.sizes.new for probe in analysis.probes]
+    for value in values:
+        analysis.require_shape(value)
+        *lead, columns = analysis.lengths(value) or [()]
+        extra = {own - keys for own, keys in zip(columns, analysis.sizes("total"))}
+        if list(map(math.prod, zip(*lead))) != rows or 1 not in (len(extra), len(set(columns))):
+            raise Unproven(f"'{value.name}' is cropped, or changes form with the length")
 
 
 def _require_private(analysis: ShapeAnalysis, anchor: Anchor, region: Sequence[ir.Node]) -> None:
@@ -169,7 +144,7 @@ def _terms(analysis: ShapeAnalysis, node: ir.Node, inside: set[ir.Value]) -> lis
     if node.op_type == "Where" and len(outside) == 2 and outside[0] is node.inputs[0]:
         fill = analysis.scalar(outside[1])
         if fill is not None and fill <= HIDDEN:
-            return [Term(outside[0], lead, hides_when=outside[1] is node.inputs[1])]
+            return [Term(outside[0], lead, hides_when=outside[1] is node.inputs[1], fill=fill)]
     scalars = list(map(analysis.scalar, outside))
     if node.op_type in _CLAMPS and all(s is not None and abs(s) >= -HIDDEN for s in scalars):
         return []
@@ -181,26 +156,24 @@ def _terms(analysis: ShapeAnalysis, node: ir.Node, inside: set[ir.Value]) -> lis
 
 
 def _measure(
-    analysis: ShapeAnalysis, product: ir.Value, logits: ir.Value, terms: Sequence[Term]
+    analysis: ShapeAnalysis, product: ir.Value, path: Sequence[ir.Node], terms: Sequence[Term]
 ) -> Scoring:
-    """Send plain numbers down the score path, and fit a scale, a softcap and each term's gain."""
-    probe = analysis.main
-    if len({term.value for term in terms}) < len(terms):
-        terms = list({term.value: term for term in terms}.values())  # the gain counts each use
-    neutral = {
-        term.value: np.zeros(probe.shape(term.value), np.float32)
-        if term.hides_when is None
-        else np.full(probe.shape(term.value), not term.hides_when)
-        for term in terms
-    }
+    """Send single numbers down the score path, and fit a scale, a softcap and each term's gain."""
+    terms = list({term.value: term for term in terms}.values())  # the gain counts each use
+    neutral = {term.value: float(term.hides_when is False) for term in terms}
 
-    def response(x: float, changed: dict[ir.Value, np.ndarray] | None = None) -> float:
-        seeds = {
-            product: np.full(probe.shape(product), x, np.float32),
-            **neutral,
-            **(changed or {}),
-        }
-        return float(probe.evaluate([logits], seeds)[0].flat[0])
+    def response(x: float, changed: dict[ir.Value, float] | None = None) -> float:
+        known = {product: x, **neutral, **(changed or {})}
+        for node in path:
+            inputs = operands(node)
+            if node.op_type != "Cast" and node.op_type in (*RESHAPES, "Expand"):
+                x = known[inputs[0]]
+            else:
+                numbers = (known[v] if v in known else analysis.scalar(v) for v in inputs)
+                types = (widen(analysis.dtype(value)).numpy() for value in inputs)
+                x = run(analysis.tracer.kernel(node), list(map(np.array, numbers, types)))[0].item()
+            known[node.outputs[0]] = x
+        return x
 
     tiny, large = 2.0**-16, 2.0**8
     scale = response(tiny) / tiny
@@ -216,13 +189,10 @@ def _measure(
     measured = []
     for term in terms:
         if term.hides_when is not None:
-            gain, applied = (
-                1.0,
-                response(0, {term.value: np.logical_not(neutral[term.value])}) <= HIDDEN,
-            )
+            gain, applied = 1.0, response(0, {term.value: term.hides_when}) <= HIDDEN
         else:
-            gain = response(0, {term.value: neutral[term.value] + 1})
-            lowered = response(0, {term.value: neutral[term.value] - 32 * large})
+            gain = response(0, {term.value: 1})
+            lowered = response(0, {term.value: -32 * large})
             applied = math.isclose(lowered, -32 * large * gain, rel_tol=1e-5)
         if not applied:
             raise Unproven("a mask or bias is applied before its softcap")

@@ -1,4 +1,4 @@
-"""Mends what reads the shapes of a fused block, and decides whether its cache can stay in place.
+"""Mends what reads the sizes of a decoder's step, and decides if its cache can stay in place.
 
 Exports take sizes from any tensor at hand. Such a read would keep a replaced tensor alive, and on
 a cache that is updated in place it would give the capacity instead of the length.
@@ -13,13 +13,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.evaluator import FLOATS
 from ortops.passes.analysis.probe import Probe
 from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
 from ortops.passes.attention.emit import GROUPED_INPUTS, Rewrite
 from ortops.passes.attention.lookups import Lookup, emit_lookups
-from ortops.passes.attention.masks import feed_padding, paddings
 from ortops.passes.attention.step import Step, build_dims, build_size
+from ortops.passes.attention.verify import padding_pattern
 from ortops.passes.graph.flow import (
     SHAPE_READS,
     Unproven,
@@ -38,18 +37,23 @@ _TOKEN_INPUTS = [
 ]
 
 
-def growing_reason(analysis: ShapeAnalysis, rewrites: Sequence[Rewrite]) -> str | None:
-    """Why past and present cannot share a buffer, once the rewrites are wired in."""
+def growing_reason(
+    analysis: ShapeAnalysis, rewrites: Sequence[Rewrite], is_padding: bool
+) -> str | None:
+    """Why past and present cannot share a buffer, once the rewrites are wired in.
+
+    `is_padding` says that the attention mask is proven to hide the keys at which it is zero.
+    """
     interface, graph = analysis.interface, analysis.flow.graph
     if graph is not analysis.flow.model.graph:
         return "its attention is inside a branch"
-    if interface.mask is None:
+    if interface.mask is None or not is_padding:
         return "it has no attention mask to tell the length by"
     if "past" in interface.static:
         return "its past has a fixed length"
     if any(reader.graph not in (graph, None) for reader in interface.mask.consumers()):
         return "its attention mask is used inside a branch"
-    nodes = {rewrite.node for rewrite in rewrites}
+    nodes = {rewrite.node for rewrite in rewrites if rewrite.block.in_step}
     live = set(upstream(graph.outputs))
     presents = [value for rewrite in rewrites for value in rewrite.presents.values()]
     for cache in (*interface.pasts, *presents):
@@ -72,9 +76,8 @@ def follow_mask(analysis: ShapeAnalysis, values: Iterable[ir.Value]) -> bool:
         analysis.probe(sizes),
         Probe(analysis.tracer, replace(analysis.interface, axes=axes), sizes),
     )
-    real = paddings(exact)[-1]
-    feed_padding(exact, real)
-    feed_padding(wide, np.pad(real, ((0, 0), (0, 3))))
+    exact.feed({mask: (real := padding_pattern(exact, mask, kind=0))})
+    wide.feed({mask: np.pad(real, ((0, 0), (0, 3)))})
     try:
         return all(
             not analysis.is_activation(value)
@@ -84,14 +87,6 @@ def follow_mask(analysis: ShapeAnalysis, values: Iterable[ir.Value]) -> bool:
         )
     except Unproven:
         return False
-
-
-def fix_types(analysis: ShapeAnalysis, step: Step) -> None:
-    """Like a read of its shape, a `CastLike` would keep a replaced tensor alive."""
-    for node in analysis.flow.graph:
-        like = operands(node)[1] if node.op_type == "CastLike" else None
-        if like and analysis.is_activation(like) and analysis.dtype(like) in FLOATS:
-            node.replace_input_with(1, step.op.constant(0, analysis.dtype(like)))
 
 
 def renew_sizes(

@@ -1,9 +1,4 @@
-"""The lengths of a step, as graph values that all fused layers share.
-
-Under ONNX Runtime's CUDA provider, shapes and arithmetic on them live on the host. A copy from
-there would rule out CUDA graphs, so a size only reaches the device as an argument of `Range`,
-`Expand` or `Reshape`, which read it on the host.
-"""
+"""The lengths of a decoder's step, as graph values that all its fused layers share."""
 
 from __future__ import annotations
 
@@ -14,41 +9,23 @@ import onnx_ir as ir
 
 from ortops.passes.analysis.interface import Interface
 from ortops.passes.analysis.shapes import Dim
+from ortops.passes.attention.extent import INT32, INT64, Extent
 from ortops.passes.graph.builder import Builder
 
-INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 
+class Step(Extent):
+    """`width` is only a bound on the number of keys, if the cache is updated in place."""
 
-class Step:
     def __init__(self, op: Builder, interface: Interface) -> None:
-        self.op, self.interface = op, interface
-        self.batch = op.length(interface.tokens, 0)
+        self.interface, tokens, mask = interface, interface.tokens, interface.mask
         fixed = interface.static.get("new")
-        self.new = (
-            op.constant(fixed) if fixed else op.length(interface.tokens, interface.token_axis)
-        )
+        new = op.constant(fixed) if fixed else op.length(tokens, interface.token_axis)
         #: The length of the past tensors: their capacity, when the cache is updated in place.
         self.rows = op.constant(0)
         if interface.pasts:
-            past, axis = next(iter(interface.pasts.items()))
-            self.rows = op.length(past, axis)
-        mask = interface.mask
-        #: A bound on the total length, on the host.
-        self.width = op.length(mask, 1) if mask else op("Add", self.rows, self.new)
-
-    def on_device(self, scalar: ir.Value) -> ir.Value:
-        """An int64 scalar of the host as an int32 vector of one element on the device."""
-        return self._range(scalar, self.op("Add", scalar, 1))
-
-    def _range(self, start: ir.Value, end: ir.Value) -> ir.Value:
-        op = self.op
-        return op("Range", op.cast(start, INT32), op.cast(end, INT32), op.constant(1, INT32))
-
-    @property
-    def key_mask(self) -> ir.Value:
-        mask = self.interface.mask
-        assert mask is not None
-        return mask if mask.dtype == ir.DataType.BOOL else self.op.cast(mask, ir.DataType.BOOL)
+            self.rows = op.length(*next(iter(interface.pasts.items())))
+        width = op.length(mask, 1) if mask else op("Add", self.rows, new)
+        super().__init__(op, op.length(tokens, 0), new, width)
 
     @functools.cached_property
     def last(self) -> ir.Value:
@@ -57,23 +34,14 @@ class Step:
         It is the mask's last, unless the mask is exactly as wide as the past. That can only be a
         preallocated cache, which is in use up to the last column that is set in any row.
         """
-        op = self.op
-        if self.interface.mask is None or not self.interface.pasts:
-            return self.on_device(op("Sub", self.width, 1))
+        op, mask = self.op, self.interface.mask
+        if mask is None:
+            return super().last
+        is_set = mask if mask.dtype == ir.DataType.BOOL else op.cast(mask, ir.DataType.BOOL)
         preallocated = op("Equal", self.width, self.rows)
         least = self.on_device(op("Sub", op("Where", preallocated, self.new, self.width), 1))
         columns = self._range(op.constant(0), self.width)
-        return op("Reshape", op("ReduceMax", op("Where", self.key_mask, columns, least)), [1])
-
-    def per_sequence(self, vector: ir.Value) -> ir.Value:
-        return self.op("Expand", vector, self.op.vector(self.batch))
-
-    def table_rows(self, batched: bool) -> ir.Value:
-        """Each token's row, as (b, s), in a rotary table that is computed for this step."""
-        op, shape = self.op, self.op.vector(self.batch, self.new)
-        if batched:
-            return op("Reshape", op("Range", 0, op("Mul", self.batch, self.new), 1), shape)
-        return op("Expand", op("Range", 0, self.new, 1), shape)
+        return op("Reshape", op("ReduceMax", op("Where", is_set, columns, least)), [1])
 
     def positions(self, start: Dim, in_place: bool) -> ir.Value:
         """The new tokens, counted from `start` without the host having to know it."""
@@ -81,7 +49,7 @@ class Step:
         (offset,) = build_dims(op, [start], functools.partial(self.size, in_place=in_place))
         return op("Add", op("Range", 0, self.new, 1), offset)
 
-    def size(self, name: str, in_place: bool) -> ir.Value:
+    def size(self, name: str, in_place: bool = False) -> ir.Value:
         """A field of `Sizes` as an int64 scalar. With `in_place`, shapes do not tell the past."""
         op = self.op
         if name in ("batch", "new"):

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 OURS, STOCK = "ortops", "com.microsoft"
+_OVERRIDES_SINCE = 4  # before this IR version, every initializer had to be listed as an input
 
 SHAPE_READS = frozenset({"Shape", "Size"})
 PRODUCTS = frozenset({"MatMul", "Einsum", "FusedMatMul"})
@@ -103,6 +104,8 @@ def redirect(old: ir.Value, new: ir.Value) -> None:
     if old.is_graph_output():
         name, old.name = old.name, f"{old.name}/replaced"
         new.name, new.type, new.shape = name, old.type, old.shape
+    elif new.type is None and new.shape is None:  # ORT's own fusions downstream go by these
+        new.type, new.shape = old.type, old.shape
     ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 
 
@@ -146,6 +149,11 @@ class Flow:
         self.readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
         # Sets of graph inputs are bit masks: a deep model has hundreds of them.
         self._sources = {value: 1 << index for index, value in enumerate(self.inputs)}
+        # An initializer that is also an input is a default, which any run may replace.
+        self._defaults = 1 << len(self.inputs)
+        if model.ir_version >= _OVERRIDES_SINCE:
+            defaults = (value for value in model.graph.inputs if value.is_initializer())
+            self._sources.update(dict.fromkeys(defaults, self._defaults))
         self._sized: set[ir.Value] = set()
         live = set(upstream([*model.graph.outputs, *graph.outputs], reads))
         for node in self.nodes:
@@ -167,6 +175,10 @@ class Flow:
         for value in values:
             mask |= self._sources.get(value, 0)
         return mask
+
+    def required_sources(self, *values: ir.Value) -> int:
+        """Like `sources`, but without the inputs that have a default, as weights may."""
+        return self.sources(*values) & ~self._defaults
 
     def is_constant(self, value: ir.Value) -> bool:
         return not self.sources(value) and value not in self._sized

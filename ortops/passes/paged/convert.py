@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortops._model.interface import WINDOW
-from ortops.passes.analysis.interface import readings
+from ortops.passes.analysis.readings import readings
 from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
 from ortops.passes.fallbacks import define_fallbacks
 from ortops.passes.graph.builder import Builder

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops._model.interface import WINDOWED_TABLE, present_name
-from ortops.passes.analysis.interface import uncast
-from ortops.passes.attention.step import INT32
+from ortops.passes.analysis.pasts import uncast
+from ortops.passes.attention.extent import INT32
 from ortops.passes.graph.flow import OURS, Unproven
 from ortops.passes.paged.cache import CacheFormat, CacheTensor
 from ortops.passes.paged.layer import CARRIED, Layer

@@ -8,16 +8,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortops.passes.analysis.interface import uncast
+from ortops.passes.analysis.pasts import uncast
 from ortops.passes.analysis.shapes import ShapeAnalysis
-from ortops.passes.attention.block import Term
+from ortops.passes.attention.block import Term, Visibility
 from ortops.passes.attention.emit import GROUPED_INPUTS
 from ortops.passes.attention.masks import MaskNamer
-from ortops.passes.graph.flow import Unproven, attribute, is_grouped_attention, operand
+from ortops.passes.graph.flow import Unproven, attribute, is_grouped_attention
 from ortops.passes.paged.cache import CacheTensor
 from ortops.passes.paged.mla import Latent, find_latent
 
-_SPANS_INPUT = 18
 _BIASED = "its attention needs a bias (such as ALiBi), and PagedAttention has none"
 #: Inputs that PagedAttention takes as they are.
 CARRIED = ("cos_cache", "sin_cache", "head_sink", "q_norm_weight", "k_norm_weight")
@@ -39,7 +38,7 @@ class Layer:
 
     @property
     def spans(self) -> ir.Value | None:
-        return operand(self.node, _SPANS_INPUT)
+        return self.inputs.get("bidirectional_spans")
 
     @property
     def window(self) -> int | None:
@@ -72,6 +71,8 @@ def require_pageable(node: ir.Node) -> None:
         raise Unproven(_BIASED)
     if not causal:
         raise Unproven("its attention is not causal, so it cannot be decoded from a cache")
+    if "query_starts" in inputs:
+        raise Unproven("its keys are not the sequence's own, appended to a cache")
     if attributes.get_int("qk_output", 0):
         raise Unproven("it outputs attention scores, which PagedAttention does not")
     if "past_key" not in inputs:
@@ -94,7 +95,7 @@ def _require_no_bias(masks: MaskNamer, node: ir.Node) -> None:
     """A bias may hide padding, as stock nodes need it to, since packed tokens have none."""
     if (bias := Layer(node).inputs.get("attention_bias")) is not None:
         lead = masks.analysis.main.sizes.batch, node.attributes["num_heads"].as_int()
-        seen, rest = masks.resolve([Term(bias, lead)], causal=True)
+        seen, rest = masks.resolve([Term(bias, lead)], Visibility(ahead=0), heads=lead[1])
         if rest or seen.window not in (None, attribute(node, "local_window_size")):
             raise Unproven(_BIASED)
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ortops.passes.analysis.interface import Sizes, appended, cached_input, uncast
+from ortops.passes.analysis.interface import Sizes
+from ortops.passes.analysis.pasts import appended, cached_input, uncast
 from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import Unproven, contents_read, is_grouped_attention, upstream

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ortops.passes.analysis.shapes import ShapeAnalysis
-from ortops.passes.attention.step import INT32
+from ortops.passes.attention.extent import INT32
 from ortops.passes.graph.flow import PROJECTIONS, RESHAPES, Unproven, contents_read
 from ortops.passes.paged.packing import BATCH, NEW, Packing
 

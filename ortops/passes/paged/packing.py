@@ -14,8 +14,8 @@ import onnx_ir as ir
 from ortops.passes.analysis.interface import Sizes
 from ortops.passes.analysis.probe import Probe
 from ortops.passes.analysis.shapes import Dim, ShapeAnalysis
-from ortops.passes.attention.masks import feed_padding
-from ortops.passes.attention.step import INT32, INT64, build_dims, build_size
+from ortops.passes.attention.extent import INT32, INT64
+from ortops.passes.attention.step import build_dims, build_size
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import (
     RESHAPES,
@@ -47,7 +47,8 @@ class Packing:
             raise Unproven("its opset is too old; export with opset 14 or newer")
         self._probes = [analysis.probe(Sizes(2, 3, past)) for past in (4, 0, 100_003)]
         for probe in self._probes:
-            feed_padding(probe, np.ones((probe.sizes.batch, probe.sizes.total), bool))
+            mask = analysis.interface.mask
+            probe.feed({mask: np.ones_like(probe.noise(mask))} if mask else {})
         self._sizes: dict[ir.Value, tuple[Dim, ...]] = {}
         self._positions: dict[ir.Value, int] = {}  # each with its offset
         self._unmasked: dict[ir.Value, ir.Value] = {}

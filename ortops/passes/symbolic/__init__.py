@@ -1,0 +1,1 @@
+"""Symbolic execution of one element of a tensor, which is how masks are proven."""

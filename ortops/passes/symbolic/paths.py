@@ -1,0 +1,147 @@
+"""Runs a function of symbolic numbers once for each way in which its comparisons can come out.
+
+A comparison that the earlier ones do not decide forks the run. Fourier-Motzkin elimination prunes
+the forks that no integers can reach. It may keep one that is unreachable, and never drops one that
+is reachable, so what holds on every path holds for all values.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from ortops.passes.symbolic.polynomial import Monomial, Number, Polynomial, collect, terms_of
+
+T = TypeVar("T")
+_MAX_PATHS = 1000
+_MAX_FACTS = 200
+
+
+class Underivable(Exception):
+    """What is computed lies outside the arithmetic that is modelled."""
+
+
+class Impossible(Exception):
+    """The current path needs no verdict, for instance because the model would fail on it."""
+
+
+class Path:
+    """One run. Its `facts` are polynomials that are known not to be negative."""
+
+    def __init__(self, facts: Iterable[Polynomial] = (), choices: Sequence[bool] = ()) -> None:
+        self.facts = list(facts)
+        self.choices = list(choices)  # the outcome of each fork, given or made
+        self._forks = 0
+
+    def at_most(self, a: Number, b: Number) -> bool:
+        """Whether a <= b."""
+        if not isinstance(a, Polynomial) and not isinstance(b, Polynomial):
+            return bool(a <= b)
+        if not all(isinstance(x, Polynomial) or math.isfinite(x) for x in (a, b)):
+            return bool(a == -math.inf or b == math.inf)
+        fact = _tighten(b - a)
+        if self._implies(fact):
+            return True
+        if self._implies(-fact - 1):
+            return False
+        if self._forks == len(self.choices):
+            self.choices.append(True)
+        choice, self._forks = self.choices[self._forks], self._forks + 1
+        self.facts.append(fact if choice else -fact - 1)
+        return choice
+
+    def equal(self, a: Number, b: Number) -> bool:
+        return self.at_most(a, b) and self.at_most(b, a)
+
+    def clamp(self, x: Number, least: Number, most: Number) -> Number:
+        return most if not self.at_most(x, most) else x if self.at_most(least, x) else least
+
+    def proves(self, a: Number, b: Number) -> bool:
+        """Whether a <= b follows from the facts. It never forks."""
+        return self._implies(_tighten(b - a))
+
+    def assume(self, *ascending: Number) -> None:
+        """Go on only where each number is at most the next."""
+        for a, b in itertools.pairwise(ascending):
+            fact = _tighten(b - a)
+            if self._implies(-fact - 1):
+                raise Impossible
+            if not self._implies(fact):
+                self.facts.append(fact)
+
+    def _implies(self, fact: Number) -> bool:
+        if not isinstance(fact, Polynomial):
+            return bool(fact >= 0)
+        return not _satisfiable(_connected(-fact - 1, self.facts))
+
+
+def explore(
+    function: Callable[[Path], T], facts: Sequence[Polynomial] = ()
+) -> Iterator[tuple[Path, T]]:
+    """Each path through `function` that begins with `facts`, and its result."""
+    pending: list[list[bool]] = [[]]
+    for _ in range(_MAX_PATHS):
+        if not pending:
+            return
+        path = Path(facts, given := pending.pop())
+        try:
+            result = function(path)
+        except Impossible:
+            pass
+        else:
+            yield path, result
+        pending += ([*path.choices[:fork], False] for fork in range(len(given), len(path.choices)))
+    raise Underivable
+
+
+def _tighten(fact: Number) -> Number:
+    """`fact >= 0` with coprime whole coefficients, and its constant rounded down."""
+    if not isinstance(fact, Polynomial):
+        return math.floor(fact)
+    scale = math.lcm(*(c.denominator for monomial, c in fact.terms if monomial))
+    common = math.gcd(*(int(c * scale) for monomial, c in fact.terms if monomial))
+    return collect((monomial, c * scale // common) for monomial, c in fact.terms)
+
+
+def _unknowns(fact: Polynomial) -> set[Monomial]:
+    """A product of symbols counts as an unknown of its own, which keeps the facts linear."""
+    return {monomial for monomial, _ in fact.terms if monomial}
+
+
+def _connected(start: Polynomial, facts: Sequence[Polynomial]) -> frozenset[Polynomial]:
+    """`start`, and the facts that are tied to it by shared unknowns."""
+    found, unknowns = {start}, _unknowns(start)
+    while tied := [fact for fact in facts if fact not in found and _unknowns(fact) & unknowns]:
+        found.update(tied)
+        unknowns.update(*map(_unknowns, tied))
+    return frozenset(found)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _satisfiable(facts: frozenset[Polynomial]) -> bool:
+    unknowns: set[Monomial] = set().union(*map(_unknowns, facts))
+    remaining = set(facts)
+    for monomial in unknowns:
+        bounds = [symbol.bounds for symbol in monomial if symbol.bounds]
+        if len(bounds) == len(monomial):  # bounds are never negative
+            least, most = map(math.prod, zip(*bounds))
+            remaining.update((collect([(monomial, 1)]) - least, most - collect([(monomial, 1)])))
+
+    def sides(unknown: Monomial) -> list[list[tuple[Polynomial, Number]]]:
+        weighted = [(fact, dict(terms_of(fact)).get(unknown, 0)) for fact in remaining]
+        return [[(fact, c * sign) for fact, c in weighted if c * sign > 0] for sign in (1, -1)]
+
+    while unknowns and len(remaining) <= _MAX_FACTS:
+        unknown = min(sorted(unknowns), key=lambda unknown: math.prod(map(len, sides(unknown))))
+        lower, upper = sides(unknown)
+        unknowns.remove(unknown)
+        remaining.difference_update(fact for fact, _ in (*lower, *upper))
+        for combined in (_tighten(a * y + b * x) for a, x in lower for b, y in upper):
+            if isinstance(combined, Polynomial):
+                remaining.add(combined)
+            elif combined < 0:
+                return False
+    return True
