@@ -3,7 +3,6 @@
 import os
 import struct
 import warnings
-import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -100,7 +99,6 @@ class Generator:
             prefix_caching=prefix_caching and decoder.is_paged and not decoder.has_states,
             rotary_switch=decoder.rotary_switch,
         )
-        self._requests: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._in_step = False
 
     @property
@@ -152,7 +150,6 @@ class Generator:
             sampling=sampling,
             logits_hook=logits_hook,
         )
-        self._requests.add(sequence)
         self._scheduler.add(sequence)
         return sequence
 
@@ -216,7 +213,7 @@ class Generator:
         return self._follow(self._own(prompt))
 
     def _own(self, request: Request) -> Sequence:
-        if not isinstance(request, Sequence) or request not in self._requests:
+        if not isinstance(request, Sequence) or request.owner is not self._scheduler:
             raise OrtopsError(f"expected a request from this generator's submit, not {request!r}")
         return request
 

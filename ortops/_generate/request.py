@@ -84,6 +84,7 @@ class Sequence(Request):
         self.sampler_record = sampling.record()
         self.logits_hook = logits_hook
         self.edits_logits = logits_hook is not None or sampling.has_penalty
+        self.owner: object = None  # its scheduler
         self.has_started = False
         # A NaN can reach the earlier tokens of its chunk, whose blocks must then not be shared.
         self.is_finite = True

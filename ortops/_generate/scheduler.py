@@ -43,6 +43,7 @@ class Scheduler:
         return len(self.waiting) + sum(1 for _ in running)
 
     def add(self, sequence: Sequence) -> None:
+        sequence.owner = self
         self.waiting[sequence] = None
 
     def cancel(self, sequence: Sequence) -> None:

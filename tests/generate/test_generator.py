@@ -214,6 +214,7 @@ def test_memory_is_flat_over_many_requests(paged):
         for n in rounds:
             tokens(generator, [[n, m, 1, 2, 3] for m in range(100)], max_new_tokens=1)
         gc.collect()
+        sys._clear_type_cache()  # it holds up to 4096 of the names that C code has looked up
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
