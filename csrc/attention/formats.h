@@ -92,6 +92,14 @@ ORTOPS_SHARED constexpr int bits_of(Format format) {
   }
 }
 
+// Of a float of at most 8 bits, and otherwise 0.
+ORTOPS_SHARED constexpr int exponent_bits_of(Format format) {
+  return format == Format::kFloat8E5M2   ? 5
+         : format == Format::kFloat8E4M3 ? 4
+         : format == Format::kFloat4E2M1 ? 2
+                                         : 0;
+}
+
 ORTOPS_SHARED constexpr bool is_unsigned(Format format) { return format >= Format::kUInt2; }
 
 ORTOPS_SHARED constexpr int64_t bytes_of(Format format, int64_t count) {

@@ -1,5 +1,5 @@
 // The one reader of the length inputs. The CPU turns a fault into an error; the GPU skips the
-// sequence.
+// sequence and gives it NaN.
 #pragma once
 
 #include "attention/problem.h"
@@ -68,7 +68,7 @@ ORTOPS_SHARED Sequence rejected(int b, Fault fault) {
   return empty;
 }
 
-// Everything but the values of `position_ids`.
+// It does not check the values of `position_ids`, since a bad one spoils only its own token.
 ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
   const Lengths& in = p.lengths;
   Sequence s;
@@ -120,20 +120,6 @@ ORTOPS_SHARED Sequence read_lengths(const Problem& p, int b) {
   return s.fault == Fault::kNone ? s : rejected(b, s.fault);
 }
 
-// Without `checks_ids`, the caller answers for the values of `position_ids`.
-ORTOPS_SHARED Sequence sequence_at(const Problem& p, int b, bool checks_ids = true) {
-  const Sequence s = read_lengths(p, b);
-  if (!checks_ids || !p.rotary.cos || !p.rotary.position_ids) return s;
-  bool inside = true;
-  if (p.lengths.bad_positions) {
-    inside = !p.lengths.bad_positions[b];
-  } else {
-    ORTOPS_ROLLED
-    for (int i = 0; i < s.queries; ++i) inside &= is_table_row(p, s.first_token + i);
-  }
-  return inside ? s : rejected(b, Fault::kPosition);
-}
-
 ORTOPS_SHARED int position_of(const Sequence& s, int query) { return s.origin + s.past + query; }
 
 ORTOPS_SHARED bool owns(const Sequence& s, int token) {
@@ -141,7 +127,7 @@ ORTOPS_SHARED bool owns(const Sequence& s, int token) {
 }
 
 // The sequence that has `token` among its queries; if there is none, one that does not own it.
-ORTOPS_SHARED Sequence owner_of(const Problem& p, int token, bool checks_ids = true) {
+ORTOPS_SHARED Sequence owner_of(const Problem& p, int token) {
   const Lengths& in = p.lengths;
   if (in.batch == 0) return {};
   const bool dense = in.layout == Layout::kDense;
@@ -155,10 +141,24 @@ ORTOPS_SHARED Sequence owner_of(const Problem& p, int token, bool checks_ids = t
   ORTOPS_ROLLED
   for (int tried = 0; tried < in.batch; ++tried, b = b + 1 == in.batch ? 0 : b + 1) {
     if (!dense && (token < in.query_offsets[b] || token >= in.query_offsets[b + 1])) continue;
-    const Sequence s = sequence_at(p, b, checks_ids);
+    const Sequence s = read_lengths(p, b);
     if (dense || owns(s, token)) return s;
   }
   return {};
+}
+
+// Of a token that no sequence owns: whether it is padding. If not, a fault has orphaned it.
+ORTOPS_SHARED bool is_padding(const Problem& p, int token) {
+  const Lengths& in = p.lengths;
+  if (in.batch == 0) return true;
+  if (in.layout == Layout::kDense) {
+    const int b = unsigned(token) / in.padded_queries;
+    if (!in.queries) return read_lengths(p, b).fault == Fault::kNone;
+    return uint32_t(in.queries[b]) <= uint32_t(token - b * in.padded_queries);
+  }
+  const int32_t* offsets = in.query_offsets;
+  return (token < offsets[0] && is_ordered_range(offsets, 0, in.tokens)) ||
+         (token >= offsets[in.batch] && is_ordered_range(offsets, in.batch - 1, in.tokens));
 }
 
 // The row of the rotary tables for a sequence's query number `query`.

@@ -13,6 +13,10 @@ struct KeyRange {
   int end = 0;
 
   ORTOPS_SHARED bool contains(int key) const { return begin <= key && key < end; }
+  ORTOPS_SHARED bool covers(int first, int count) const {
+    return begin <= first && first + count <= end;
+  }
+  ORTOPS_SHARED int size() const { return end - begin; }
 };
 
 // Neither bound falls from one query to the next, so a run of queries sees from the first one's
@@ -35,6 +39,18 @@ ORTOPS_SHARED KeyRange visible_keys(const Problem& p, const Sequence& s, int fir
 
 ORTOPS_SHARED KeyRange visible_keys(const Problem& p, const Sequence& s, int query) {
   return visible_keys(p, s, query, query);
+}
+
+// The keys that any of a sequence's queries sees.
+ORTOPS_SHARED KeyRange keys_in_use(const Problem& p, const Sequence& s) {
+  return visible_keys(p, s, 0, s.queries - 1);
+}
+
+// The inverse of `visible_keys`, without spans: the queries that see any of `keys`.
+ORTOPS_SHARED KeyRange queries_that_see(const Problem& p, const Sequence& s, KeyRange keys) {
+  const int begin = p.mask.right < kMaxPosition ? keys.begin - s.past - p.mask.right : 0;
+  const int end = p.mask.left < kMaxPosition ? keys.end - 1 - s.past + p.mask.left : s.queries;
+  return {lesser(greater(begin, 0), s.queries), lesser(greater(end, 0), s.queries)};
 }
 
 // A cache row as the block table has it, unchecked. Without a table there is one block.

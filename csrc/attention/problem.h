@@ -24,7 +24,7 @@ struct Tokens {
 
 enum class Layout : uint8_t { kDense, kPaged, kRagged };
 
-// The operator's length inputs as they came. `sequence_at` in lengths.h reads them.
+// The operator's length inputs as they came. `read_lengths` in lengths.h reads them.
 struct Lengths {
   Layout layout = Layout::kDense;
   int batch = 0;   // B
@@ -45,9 +45,6 @@ struct Lengths {
   // of the bias and the key mask, and the rows of a past that is copied.
   int total_limit = 0;
   int past_limit = kMaxPosition;
-
-  // Set by a back end that has checked `position_ids` itself: non-zero for a bad sequence. (B)
-  const uint64_t* bad_positions = nullptr;
 };
 
 struct Paging {
@@ -161,9 +158,10 @@ struct Problem {
   const float* query_code_scale = nullptr;   // float8: value = code * scale
   const float* output_code_scale = nullptr;  // likewise
   bool batch_invariant = false;
+  bool fp8_compute = false;  // prompts may round Q and the probabilities to e4m3
 
-  void* output = nullptr;  // (M, N, Dv); zero for tokens that are no valid sequence's queries
-  float* lse = nullptr;    // (M, N); -inf for those tokens
+  void* output = nullptr;  // (M, N, Dv); zero for padding, NaN for a sequence with a fault
+  float* lse = nullptr;    // (M, N); -inf for padding
   ScoreTensor scores;      // qk_output; zero where masked
   bool scores_are_probabilities = false;
 

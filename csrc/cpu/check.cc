@@ -83,11 +83,20 @@ std::string packed_fault(const Problem& p, int b, Fault fault) {
          capacity;
 }
 
+bool has_bad_id(const Problem& p, const Sequence& s) {
+  if (!p.rotary.cos || !p.rotary.position_ids) return false;
+  for (int query = 0; query < s.queries; ++query) {
+    if (!is_table_row(p, s.first_token + query)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void check_lengths(const Problem& p) {
   for (int b = 0; b < p.lengths.batch; ++b) {
-    const Fault fault = sequence_at(p, b).fault;
+    const Sequence s = read_lengths(p, b);
+    const Fault fault = has_bad_id(p, s) ? Fault::kPosition : s.fault;
     if (fault == Fault::kNone) continue;
     if (fault == Fault::kPosition) throw std::invalid_argument(position_fault(p, b));
     const bool dense = p.lengths.layout == Layout::kDense;

@@ -1,5 +1,6 @@
 // Runs a plan. Nothing here reads device memory or waits for the device.
 
+#include <climits>
 #include <cstdlib>
 #include <mutex>
 #include <unordered_map>
@@ -11,23 +12,22 @@ namespace {
 
 __global__ void probe_kernel() {}
 
-Device describe(int ordinal) {
-  const auto read = [&](cudaDeviceAttr attribute) {
-    int value = 0;
-    expect_success(cudaDeviceGetAttribute(&value, attribute, ordinal), "to describe the GPU");
-    return value;
-  };
+Device describe_gpu() {
   cudaFuncAttributes probe{};
   if (cudaFuncGetAttributes(&probe, probe_kernel) != cudaSuccess) {
-    throw std::runtime_error(std::string("this build of ortops (" ORTOPS_CUDA_ARCHITECTURES_TEXT
-                                         ") cannot run on this GPU, sm_") +
-                             std::to_string(read(cudaDevAttrComputeCapabilityMajor) * 10 +
-                                            read(cudaDevAttrComputeCapabilityMinor)) +
-                             ": " + cudaGetErrorString(cudaGetLastError()));
+    const std::string cause = cudaGetErrorString(cudaGetLastError());
+    const int capability = attribute_of_gpu(cudaDevAttrComputeCapabilityMajor) * 10 +
+                           attribute_of_gpu(cudaDevAttrComputeCapabilityMinor);
+    throw std::runtime_error("this build of ortops (" ORTOPS_CUDA_ARCHITECTURES_TEXT
+                             ") cannot run on this GPU, sm_" +
+                             std::to_string(capability) + ": " + cause);
   }
-  return {read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          read(cudaDevAttrMaxSharedMemoryPerMultiprocessor), read(cudaDevAttrL2CacheSize),
-          probe.ptxVersion == 90};
+  return {attribute_of_gpu(cudaDevAttrMultiProcessorCount),
+          attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          attribute_of_gpu(cudaDevAttrL2CacheSize),
+          probe.ptxVersion == 90,
+          probe.ptxVersion >= 90};
 }
 
 // ORT makes a session's GPU the current one before it runs a node.
@@ -38,72 +38,134 @@ const Device& current_device() {
   expect_success(cudaGetDevice(&ordinal), "to find the GPU");
   const std::lock_guard lock(mutex);
   const auto known = devices.find(ordinal);
-  return known != devices.end() ? known->second : devices[ordinal] = describe(ordinal);
+  return known != devices.end() ? known->second : devices[ordinal] = describe_gpu();
 }
 
-Params with_gathered_angles(Params p, const WorkList& work) {
-  if (!work.cos) return p;
-  p.rotary.cos = work.cos;
-  p.rotary.sin = work.sin;
-  p.rotary.axes = 1;
-  p.angles_by_token = true;
+// Settings that make a GPU behave as a lesser one, for tests. docs/testing.md describes them.
+class Limits {
+ public:
+  Limits() {
+    const std::string sm80 = setting("ORTOPS_FORCE_SM80"), kb = setting("ORTOPS_SHARED_MEMORY_KB");
+    allows_wgmma_ = sm80.empty() || sm80 == "0";
+    if (kb.empty()) return;
+    const bool is_number = kb.size() <= 4 && kb.find_first_not_of("0123456789") == kb.npos;
+    if (!is_number || std::stoi(kb) < kLeastKb) {
+      throw std::invalid_argument("ORTOPS_SHARED_MEMORY_KB is '" + kb +
+                                  "'; expected a whole number from " + std::to_string(kLeastKb) +
+                                  " up");
+    }
+    smem_per_block_ = std::stoi(kb) << 10;
+  }
+
+  Device apply(Device device) const {
+    device.has_wgmma &= allows_wgmma_;
+    const int excess = greater(device.smem_per_block - smem_per_block_, 0);
+    device.smem_per_block -= excess;
+    device.smem_per_sm -= excess;
+    return device;
+  }
+
+ private:
+  static constexpr int kLeastKb = 99;  // no supported GPU has less
+
+  static std::string setting(const char* name) {
+    const char* value = std::getenv(name);
+    return value ? value : "";
+  }
+
+  bool allows_wgmma_;
+  int smem_per_block_ = INT_MAX;
+};
+
+// Appends by element if asked, and returns the parameters of kernels that take Q as prepared here.
+Params prepare_query(Params p, bool append, const Routing& done, const Context& on) {
+  const int64_t width = int64_t{p.heads} * p.head_size;
+  void* queries = on.scratch<uint8_t>(bytes_of(p.format, width * p.lengths.tokens));
+  launch_append_generic(p, append, queries, done, on);
+  p.query = {queries, width, p.head_size};
+  p.query_format = p.format;
+  p.query_norm.weight = nullptr;
+  p.scale = fabsf(p.scale);
+  p.rotary.pairs = 0;  // the tables stay, since they bound the valid positions
   return p;
 }
 
-// Appends, and leaves in `p` what the attention kernels still have to do to Q.
-void prepare(Params& p, const Plan& plan, const WorkList& work, const Context& on) {
-  uint64_t* bad_positions = nullptr;
-  if (plan.id_check != IdCheck::kByEach)
-    p.lengths.bad_positions = bad_positions = on.scratch<uint64_t>(p.lengths.batch);
-  if (plan.id_check == IdCheck::kAhead) launch_positions(p, work, bad_positions, on);
-  const int64_t query_width = int64_t{p.heads} * p.head_size;
-  void* queries = nullptr;
-  if (plan.prepare_query)
-    queries = on.scratch<uint8_t>(bytes_of(p.format, query_width * p.lengths.tokens));
-  if (plan.prepares_by_element())
-    launch_append_generic(p, plan.append == Append::kByElement, queries, on);
-  if (plan.prepares_by_vector()) {
-    const bool checks_ids = plan.id_check == IdCheck::kInPrepare;
-    launch_append(checks_ids ? p : with_gathered_angles(p, work), plan.append == Append::kByVector,
-                  work, on, checks_ids ? bad_positions : nullptr);
-  }
+void attend_by_tiles(const Params& p, const PrefillPlan& plan, const WorkList& work,
+                     const Context& on) {
+#ifdef ORTOPS_WITH_SM90
+  if (plan.kernel == PrefillKernel::kSm90Fp8) return launch_prefill_sm90_fp8(p, work, on);
+#endif
   if (work.scratch_slots) launch_dequantize(p, work, on);
-  if (queries) {
-    p.query = {queries, query_width, p.head_size};
-    p.query_norm.weight = nullptr;
-    p.scale = fabsf(p.scale);
-    p.rotary.pairs = 0;  // the tables stay, since they bound the valid positions
+#ifdef ORTOPS_WITH_SM90
+  if (plan.kernel == PrefillKernel::kSm90) launch_prefill_sm90(p, plan, work, on);
+#endif
+  if (plan.kernel == PrefillKernel::kSm80) launch_prefill_sm80(p, work, on);
+  if (plan.kernel == PrefillKernel::kSliced) launch_sliced_prefill(p, work, on);
+}
+
+void attend_by_splits(Params p, const Plan& plan, const Routing& routing, const Context& on) {
+  if (plan.shared_prefixes) {
+    const SharedPrefixes shared = find_shared_prefixes(p, plan.shared_prefixes, routing, on);
+    attend_by_tiles(shared.params, plan.shared_prefixes, shared.work, on);
+    p.prefixes = shared.states;
   }
-}
-
-void attend_prefill(const Params& p, const Plan& plan, const WorkList& work, const Context& on) {
-#ifdef ORTOPS_WITH_SM90
-  if (plan.prefill == PrefillKernel::kSm90) launch_prefill_sm90(p, work, on);
-#endif
-  if (plan.prefill == PrefillKernel::kSm80) launch_prefill_sm80(p, work, on);
-}
-
-void attend_split(const Params& p, const Plan& plan, const Routing& routing, const Context& on) {
-  if (plan.split == SplitKernel::kNone) return;
-  SplitPlan schedule;
+  SplitPlan schedule = make_split_plan(p, plan.decode, on);
   schedule.routing = routing;
-  schedule.tile_rows_log2 = __builtin_ctz(plan.split_rows);
-  schedule.appends = plan.append == Append::kInSplit;
+  schedule.appends = plan.append == Append::kInDecode;
+  const DecodeKernel kernel = plan.decode.kernel;
 #ifdef ORTOPS_WITH_SM90
-  if (plan.split == SplitKernel::kMla) launch_mla(p, schedule, on);
+  if (kernel == DecodeKernel::kMla) launch_mla(p, schedule, on);
 #endif
-  if (plan.split == SplitKernel::kDecode) launch_decode(p, plan.streaming, schedule, on);
-  if (plan.split == SplitKernel::kGeneric) launch_generic(p, schedule, on);
+  if (kernel == DecodeKernel::kDecode) launch_decode(p, plan.decode, schedule, on);
+  if (kernel == DecodeKernel::kSliced) launch_sliced_decode(p, schedule, on);
+  if (kernel == DecodeKernel::kGeneric) launch_generic(p, plan.decode, schedule, on);
   launch_combine(p, schedule, on);
+}
+
+// Only the fp8 prefill kernel writes a float8 output. The others go through 16 bits.
+Params with_wide_output(Params p, const Context& on) {
+  if (p.output_format == p.format) return p;
+  p.output =
+      on.scratch<uint8_t>(bytes_of(p.format, int64_t{p.lengths.tokens} * p.heads * p.value_size));
+  p.output_format = p.format;
+  return p;
+}
+
+void run(Params given, const Plan& plan, const Context& on) {
+  if (given.scores.data && !given.lse)
+    given.lse = on.scratch<float>(int64_t{given.lengths.tokens} * given.heads);
+  // No kernel would take a sequence that outgrows `attention_metadata` and so its scratch copy.
+  if (!plan.decode && plan.prefill.scratch_slots && given.lengths.layout == Layout::kPaged)
+    given.lengths.total_limit = lesser(given.lengths.total_limit, plan.prefill.scratch_slots);
+
+  const bool is_fp8 = plan.prefill.kernel == PrefillKernel::kSm90Fp8;
+  const bool reads_codes = reads_query_codes(given, plan.prefill);
+  const WorkList work = make_work_list(given, plan.prefill, on);
+  const Params raw = is_fp8 ? given : with_wide_output(given, on);
+
+  Params p = raw;
+  const bool by_element = plan.append == Append::kByElement;
+  if (plan.prepares_query && !reads_codes) {
+    p = prepare_query(raw, by_element, {}, on);
+  } else if (by_element) {
+    launch_append_generic(raw, true, nullptr, {}, on);
+  }
+  if (plan.prefill || plan.append == Append::kByChunk)
+    launch_append(raw, plan.append == Append::kByChunk, work, on);
+  if (plan.prefill) attend_by_tiles(p, plan.prefill, work, on);
+
+  if (plan.decode) {
+    if (reads_codes) p = prepare_query(p, false, work.routing, on);
+    p = with_wide_output(p, on);
+    attend_by_splits(p, plan, work.routing, on);
+  }
+  if (p.scores.data) launch_scores(p, on);
+  if (p.output != given.output)
+    launch_narrow(given, p.output, is_fp8 ? work.routing : Routing{}, on);
 }
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend() {
-    const char* setting = std::getenv("ORTOPS_FORCE_SM80");
-    force_sm80_ = setting && *setting && std::string(setting) != "0";
-  }
-
   // Lengths are on the device, and the kernels guard them.
   void check(const Problem& problem) const override {
     if (int64_t{problem.lengths.tokens} * problem.heads > kMaxPosition * int64_t{2}) {
@@ -126,21 +188,8 @@ class CudaBackend final : public Backend {
 
   void attend(const Problem& problem, Resources& resources) const override {
     if (problem.lengths.tokens == 0) return;
-    const Context on{current_device(), resources};
-    Params p(problem);
-
-    const int64_t rows = int64_t{p.lengths.tokens} * p.heads;
-    const bool narrows = p.output_format != p.format;
-    if (narrows) p.output = on.scratch<uint8_t>(bytes_of(p.format, rows * p.value_size));
-    if (p.scores.data && !p.lse) p.lse = on.scratch<float>(rows);
-
-    const Plan plan = make_plan(p, on.device, force_sm80_);
-    const WorkList work = make_work_list(p, plan, on);
-    prepare(p, plan, work, on);
-    attend_prefill(with_gathered_angles(p, work), plan, work, on);
-    attend_split(p, plan, work.routing, on);
-    if (p.scores.data) launch_scores(p, on);
-    if (narrows) launch_narrow(Params(problem), p.output, on);
+    const Device device = limits_.apply(current_device());
+    run(Params(problem), make_plan(problem, device), {device, resources});
   }
 
   void merge(const MergeProblem& problem, Resources& resources) const override {
@@ -148,8 +197,8 @@ class CudaBackend final : public Backend {
   }
 
   void backward(const GradProblem& problem, Resources& resources) const override {
-    const Device& device = current_device();
-    launch_backward(problem, make_backward_plan(problem, device, force_sm80_), {device, resources});
+    const Device device = limits_.apply(current_device());
+    launch_backward(problem, make_backward_plan(problem, device), {device, resources});
   }
 
   void sample(const SampleProblem& problem, Resources& resources) const override {
@@ -157,7 +206,7 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  bool force_sm80_;
+  const Limits limits_;
 };
 
 }  // namespace

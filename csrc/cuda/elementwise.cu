@@ -1,4 +1,5 @@
-// The kernels that only stream memory: cache moves, MergeAttention, and float8 outputs.
+// The kernels that only stream memory: cache moves, MergeAttention, float8 outputs and
+// qk_output.
 
 #include "cuda/common/rows.cuh"
 
@@ -12,7 +13,7 @@ __global__ void move_kernel(const __grid_constant__ Params p, const CacheMove mo
   const int64_t row = move.row_bytes / sizeof(Word);
   const int64_t source_size = row * move.source_rows, target_size = row * move.target_rows;
   for (int head = blockIdx.y; head < p.lengths.batch * p.kv_heads; head += gridDim.y) {
-    const int64_t skip = move.evict ? evicted_rows(p, sequence_at(p, head / p.kv_heads)) * row : 0;
+    const int64_t skip = move.evict ? evicted_rows(p, read_lengths(p, head / p.kv_heads)) * row : 0;
     const Word* source = static_cast<const Word*>(move.source) + head * source_size;
     Word* target = static_cast<Word*>(move.target) + head * target_size;
 #pragma unroll 4
@@ -46,13 +47,48 @@ __global__ void merge_kernel(const MergeProblem p) {
   }
 }
 
-__global__ void narrow_kernel(const __grid_constant__ Params p, const void* wide) {
+// A warp for each row.
+__global__ void narrow_kernel(const __grid_constant__ Params p, const void* wide,
+                              const Routing done) {
   ptx::begin_kernel();
   const Affine map{p.output_code_scale ? *p.output_code_scale : 1.f, 0.f};
-  const int64_t count = int64_t{p.lengths.tokens} * p.heads * p.value_size;
-  for (int64_t i = thread_in_grid(); i < count; i += threads_in_grid()) {
-    static_cast<uint8_t*>(p.output)[i] =
-        quantize(p.output_format, map, load_float(p.format, wide, i));
+  for (int64_t row = thread_in_grid() / 32; row < int64_t{p.lengths.tokens} * p.heads;
+       row += threads_in_grid() / 32) {
+    const int token = unsigned(row) / p.heads;
+    const Sequence s = owner_of(p, token);
+    if (owns(s, token) && done.is_prefill(s)) continue;
+    for (int64_t i = row * p.value_size + lane_index(); i < (row + 1) * p.value_size; i += 32)
+      static_cast<uint8_t*>(p.output)[i] =
+          quantize(p.output_format, map, load_float(p.format, wide, i));
+  }
+}
+
+// qk_output, from the prepared Q and the log-sum-exp: a thread for each entry.
+__global__ void scores_kernel(const __grid_constant__ Params p) {
+  ptx::begin_kernel();
+  const int width = p.scores.width, padded_queries = p.lengths.padded_queries;
+  const int64_t entries = int64_t{p.lengths.tokens} * p.heads * width;
+  for (int64_t i = thread_in_grid(); i < entries; i += threads_in_grid()) {
+    const int row = i / width, token = row / p.heads, position = i % width;
+    const RowPlace place{token % padded_queries, row % p.heads};
+    const Sequence s = read_lengths(p, token / padded_queries);
+    const int key = position - s.origin;
+    const bool in_range = owns(s, token) && visible_keys(p, s, place.query).contains(key);
+    const int slot = in_range ? read_slot(p, s, key) : kNoSlot;
+    float entry = owns(s, token) || is_padding(p, token) ? 0.f : NAN;
+    if (slot != kNoSlot) {
+      const int64_t query = p.query.index(token, place.head);
+      double dot = 0.;
+      for (int c = 0; c < p.head_size; ++c) {
+        dot += load_float(p.format, p.query.data, query + c) *
+               p.read_key(slot, place.head / p.group_size, c);
+      }
+      entry = full_score(p, s, place, key, dot);
+      if (p.scores_are_probabilities)
+        entry = p.lse[row] == -INFINITY ? 0.f : expf(entry - p.lse[row]);
+    }
+    store_float(p.format, p.scores.data,
+                p.scores.index(s.index, place.head, place.query) + position, entry);
   }
 }
 
@@ -75,8 +111,12 @@ void launch_merge(const MergeProblem& p, const Context& on) {
   launch(merge_kernel, cover(p.rows * 32, on), on, p);
 }
 
-void launch_narrow(const Params& p, const void* wide, const Context& on) {
-  launch(narrow_kernel, cover(int64_t{p.lengths.tokens} * p.heads * p.value_size, on), on, p, wide);
+void launch_narrow(const Params& p, const void* wide, const Routing& done, const Context& on) {
+  launch(narrow_kernel, cover(int64_t{p.lengths.tokens} * p.heads * 32, on), on, p, wide, done);
+}
+
+void launch_scores(const Params& p, const Context& on) {
+  launch(scores_kernel, cover(int64_t{p.lengths.tokens} * p.heads * p.scores.width, on), on, p);
 }
 
 }  // namespace ortops::cuda

@@ -1,3 +1,4 @@
+// Launching a kernel, and choosing among its builds.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -5,18 +6,23 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/operands.h"
 #include "cuda/params.h"
 #include "cuda/ptx/sm80.cuh"
 
 namespace ortops::cuda {
 
-// The driver keeps this much shared memory for each block; our static variables get as much again.
-constexpr int kSmemOverhead = 2048;
-
 inline void expect_success(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next caller would find it
   throw std::runtime_error(std::string("CUDA failed ") + doing + ": " + cudaGetErrorString(status));
+}
+
+inline int attribute_of_gpu(cudaDeviceAttr attribute) {
+  int ordinal = 0, value = 0;
+  expect_success(cudaGetDevice(&ordinal), "to find the GPU");
+  expect_success(cudaDeviceGetAttribute(&value, attribute, ordinal), "to describe the GPU");
+  return value;
 }
 
 inline cudaStream_t stream_of(const Context& on) {
@@ -39,10 +45,13 @@ inline LaunchShape cover(int64_t threads, const Context& on, int block = 256) {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), LaunchShape shape, const Context& on,
             const Arguments&... arguments) {
-  constexpr int kDefaultSharedLimit = 48 << 10;
-  if (shape.smem_bytes > kDefaultSharedLimit - kSmemOverhead) {
+  constexpr int kDefaultSmemLimit = 48 << 10;
+  if (shape.smem_bytes + kStaticSmem > kDefaultSmemLimit) {
+    // The driver would not notice a limit that ORTOPS_SHARED_MEMORY_KB imposes.
+    expect_success(on.device.fits(shape.smem_bytes) ? cudaSuccess : cudaErrorLaunchOutOfResources,
+                   "to fit a kernel into shared memory");
     // Always the same value, so that threads cannot lower it under each other.
-    const int limit = on.device.smem_per_block - kSmemOverhead / 2;
+    const int limit = attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSmem;
     expect_success(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
                    "to reserve shared memory");
   }
@@ -55,7 +64,7 @@ void launch(void (*kernel)(Parameters...), LaunchShape shape, const Context& on,
   config.dynamicSmemBytes = shape.smem_bytes;
   config.stream = stream_of(on);
   config.attrs = &overlap;
-  config.numAttrs = on.device.hopper ? 1 : 0;
+  config.numAttrs = on.device.has_pdl ? 1 : 0;
   expect_success(cudaLaunchKernelEx(&config, kernel, arguments...), "to launch a kernel");
 }
 
@@ -65,25 +74,22 @@ using Constant = std::integral_constant<decltype(kValue), kValue>;
 template <int kValue>
 using Int = Constant<kValue>;
 
+// Calls `body` with the constant that equals `value`. The planner asks for no other.
+template <auto... kChoices, class Value, class Body>
+void with_constant(Value value, Body body) {
+  if (!((value == kChoices && (body(Constant<kChoices>{}), true)) || ...))
+    throw std::logic_error("the plan asks for a kernel that was not built");
+}
+
 // Calls `body` with a value of the 16-bit activation type.
 template <class Body>
 void with_type(Format format, Body body) {
   format == Format::kFloat16 ? body(Half{}) : body(BFloat{});
 }
 
-// Calls `body` with the width that both K and V pad to.
 template <class Body>
-void with_head_dim(const Problem& p, Body body) {
-  const int bucket = padded_head_dim(widest(p));
-  bucket == 64 ? body(Int<64>{}) : bucket == 128 ? body(Int<128>{}) : body(Int<256>{});
-}
-
-// Calls `body` with the padded widths of K and V.
-template <class Body>
-void with_head_dims(const Problem& p, Body body) {
-  if (128 < p.head_size && p.head_size <= 192 && p.value_size <= 128)
-    return body(Int<192>{}, Int<128>{});
-  with_head_dim(p, [&](auto width) { body(width, width); });
+void with_any_type(Format format, Body body) {
+  format == Format::kFloat32 ? body(float{}) : with_type(format, body);
 }
 
 ORTOPS_DEVICE int64_t thread_in_grid() {

@@ -1,8 +1,8 @@
-// The host's view of the kernels: their parameters beyond the problem, and their launchers.
+// The kernels' parameters, and the functions that launch them.
 #pragma once
 
 #include "attention/backend.h"
-#include "attention/mask.h"
+#include "attention/key_blocks.h"
 #include "cuda/plan.h"
 
 namespace ortops::cuda {
@@ -17,14 +17,34 @@ struct Context {
   }
 };
 
-// The problem, with what the kernels would otherwise divide for.
+// Where a query's Q lies, and the position that rotates it.
+struct QuerySource {
+  int token;
+  int position;
+};
+
+// The results for the prefixes that sequences share; see decode/shared_prefix.cu.
+struct PrefixStates {
+  // A sequence's part: for split i, its queries' rows begin at token `first_token + i * stride`.
+  struct alignas(16) Part {
+    int keys;  // 0 if it shares none
+    int splits, first_token, stride;
+  };
+
+  Part* parts = nullptr;  // (B)
+  void* output = nullptr;
+  float* lse = nullptr;
+};
+
 struct Params : Problem {
   explicit Params(const Problem& problem)
       : Problem(problem), group_size(group()), by_group(group()) {}
 
-  int group_size;  // G
+  int group_size;  // G, so that no kernel divides for it
   Divisor by_group;
-  bool angles_by_token = false;  // the rotary tables are those of `WorkList`
+  // For tiles whose queries come from several sequences: an entry for each token of the output.
+  const QuerySource* query_sources = nullptr;
+  PrefixStates prefixes;
 };
 
 // Rows of a sequence that share a KV head: row r is query r / G and head r % G of the group.
@@ -33,16 +53,18 @@ struct RowTile {
   int first_row = 0;
   int rows = 0;
   KeyRange keys;
+  int kv_head = 0;
 };
 
 struct WorkTile : RowTile {
-  int first_slot = 0;  // of key 0 in the caches of `WorkList`, unless they are paged
+  int first_slot = 0;    // of key 0 in the caches of the `WorkList`, unless they are paged
+  int first_column = 0;  // of V and the output
 };
 
-// Says on the device which kernel takes a sequence.
+// Says on the device which sequences the prefill kernel takes. The decode kernel has the others.
 struct Routing {
   int threshold = kMaxPosition;
-  // With staging: each prompt's first staged slot, or kNoSlot if it found no room. (B)
+  // With a scratch copy of the keys: a sequence's first slot, or kNoSlot if it found no room. (B)
   int32_t* scratch_at = nullptr;
 
   ORTOPS_SHARED bool is_prefill(const Sequence& s) const {
@@ -50,11 +72,11 @@ struct Routing {
   }
 };
 
-// The work list of a prompt kernel, which `launch_append` fills.
+// The tiles of a prefill kernel, which an earlier launch lists. Each stands for all KV heads.
 struct WorkList {
   struct Counters {
     int tiles;
-    int claimed;
+    int taken;  // by Hopper's tile scheduler
   };
 
   Routing routing;
@@ -64,18 +86,14 @@ struct WorkList {
   Counters* counters = nullptr;
   int heads_per_pass = 0;
 
-  // The problem's caches, or their dequantized copies, which are never paged.
+  // The problem's caches, or scratch copies, which are never paged.
   Cache key;
   Cache value;
   int scratch_slots = 0;
-
-  // With `position_ids`: rotary tables with a row for each token; see positions.cuh.
-  void* cos = nullptr;
-  void* sin = nullptr;
-  bool gathered_in_prepare = false;
+  int scratch_alignment = 1;  // of a sequence's keys in the copy
 };
 
-// How a split kernel deals out keys; see split.cuh. Its grid is (team_size, teams).
+// How a decode kernel divides the keys; see decode/scheduler.cuh. Its grid is (team_size, teams).
 struct SplitPlan {
   Routing routing;
   int tile_rows_log2 = 0;
@@ -88,34 +106,50 @@ struct SplitPlan {
   float* partials = nullptr;  // (blocks, 2, tile rows, state_width)
 };
 
-// Copies of caches and of plain memory.
+// kvcache/
 void launch_move(const Params& p, const CacheMove& move, const Context& on);
-void launch_narrow(const Params& p, const void* wide, const Context& on);
-
-// Steps before the attention.
-WorkList make_work_list(const Params& p, const Plan& plan, const Context& on);
-void launch_positions(const Params& p, const WorkList& work, uint64_t* bad_positions,
-                      const Context& on);
-void launch_append_generic(const Params& p, bool append, void* query, const Context& on);
-// Given `new_flags`, it does the work of `launch_positions` too.
-void launch_append(const Params& p, bool append, const WorkList& work, const Context& on,
-                   uint64_t* new_flags = nullptr);
+// Also lists the tiles of `work`, and fills the outputs that no prefill kernel will write.
+void launch_append(const Params& p, bool append, const WorkList& work, const Context& on);
+// Given `queries`, it also prepares the Q of the sequences that `done` does not route to prefill.
+void launch_append_generic(const Params& p, bool append, void* queries, const Routing& done,
+                           const Context& on);
 void launch_dequantize(const Params& p, const WorkList& work, const Context& on);
 
+// prefill/ and sliced/
+WorkList make_work_list(const Params& p, const PrefillPlan& plan, const Context& on);
 void launch_prefill_sm80(const Params& p, const WorkList& work, const Context& on);
-void launch_prefill_sm90(const Params& p, const WorkList& work, const Context& on);
+void launch_prefill_sm90(const Params& p, const PrefillPlan& plan, const WorkList& work,
+                         const Context& on);
+void launch_prefill_sm90_fp8(const Params& p, const WorkList& work, const Context& on);
+void launch_sliced_prefill(const Params& p, const WorkList& work, const Context& on);
 
-// Each completes `schedule` with its geometry; `launch_combine` then finishes what it split.
-void launch_decode(const Params& p, Streaming streaming, SplitPlan& schedule, const Context& on);
-void launch_mla(const Params& p, SplitPlan& schedule, const Context& on);
-void launch_generic(const Params& p, SplitPlan& schedule, const Context& on);
-void lay_out_split(const Params& p, int chunk_keys, int blocks_per_sm, SplitPlan& schedule,
+// decode/ and sliced/. `launch_combine` finishes what the others have split.
+struct SharedPrefixes {
+  Params params;  // of the prefill kernel that attends them
+  WorkList work;
+  PrefixStates states;
+};
+SharedPrefixes find_shared_prefixes(const Params& p, const PrefillPlan& plan,
+                                    const Routing& routing, const Context& on);
+SplitPlan make_split_plan(const Params& p, const DecodePlan& plan, const Context& on);
+void launch_decode(const Params& p, const DecodePlan& plan, const SplitPlan& schedule,
                    const Context& on);
+void launch_mla(const Params& p, const SplitPlan& schedule, const Context& on);
+void launch_sliced_decode(const Params& p, const SplitPlan& schedule, const Context& on);
+void launch_generic(const Params& p, const DecodePlan& plan, const SplitPlan& schedule,
+                    const Context& on);
 void launch_combine(const Params& p, const SplitPlan& schedule, const Context& on);
 
-void launch_scores(const Params& p, const Context& on);
+// sampling/
 void launch_sample(const SampleProblem& p, const Context& on);
+
+// elementwise.cu
+void launch_scores(const Params& p, const Context& on);
 void launch_merge(const MergeProblem& p, const Context& on);
-void launch_backward(const GradProblem& p, const Plan& plan, const Context& on);
+// Rounds `wide` to a float8 output, except for the sequences that `done` routes to prefill.
+void launch_narrow(const Params& p, const void* wide, const Routing& done, const Context& on);
+
+// backward/
+void launch_backward(const GradProblem& p, const PrefillPlan& plan, const Context& on);
 
 }  // namespace ortops::cuda

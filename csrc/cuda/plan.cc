@@ -1,220 +1,239 @@
 #include "cuda/plan.h"
 
 #include <algorithm>
-#include <initializer_list>
+
+#include "cuda/backward/config.h"
+#include "cuda/decode/config.h"
+#include "cuda/prefill/sm80/config.h"
+#include "cuda/prefill/sm90/config.h"
+#include "cuda/sliced/config.h"
 
 namespace ortops::cuda {
 namespace {
 
-// Longer steps are checked and appended by kernels of their own, with a thread for each token.
+// Longer steps are appended by a kernel of their own, with threads for each token.
 constexpr int kShortStep = 8;
-// So many `position_ids` take a block less time to read than a launch takes.
-constexpr int kFewIds = 12288;
-// TMA's swizzle repeats every eight rows, and a box cannot span two blocks.
-constexpr int kBoxRows = 8;
 constexpr int64_t kMostScratchBytes = int64_t{1} << 30;
+// Looking for shared prefixes takes two launches, which only a long step makes up for.
+constexpr int64_t kLeastSharingBytes = int64_t{1} << 29;
+constexpr int kSmallestSharingBatch = 8;
 
-bool is_aligned(std::initializer_list<const void*> pointers) {
-  return std::all_of(pointers.begin(), pointers.end(),
-                     [](const void* at) { return reinterpret_cast<uintptr_t>(at) % 16 == 0; });
-}
-
-bool is_aligned(const Tokens& tokens) {
-  return !tokens.data ||
-         (is_aligned({tokens.data}) && (tokens.token_stride | tokens.head_stride) % 8 == 0);
-}
-
-bool is_aligned(const Cache& cache) {
-  return is_aligned({cache.data, cache.group_params}) &&
-         (cache.slot_stride | cache.head_stride | bytes_of(cache.format, cache.width)) % 16 == 0;
-}
-
-bool fits_tensor_cores(const Problem& p) {
-  return bits_of(p.format) == 16 && (p.head_size | p.value_size) % 8 == 0 && is_aligned(p.query) &&
-         is_aligned(p.gate) && is_aligned({p.output});
-}
-
-bool is_plain(const Problem& p, const Cache& cache) {
-  return cache.format == p.format && cache.scaling == Scaling::kNone;
-}
-
-bool is_plain(const Problem& p) { return is_plain(p, p.key) && is_plain(p, p.value); }
-
-bool has_aligned_caches(const Problem& p) {
-  return is_aligned(p.key) && is_aligned(p.value) && !p.key_tail.data;
-}
-
-bool has_fixed_scale_codes(const Problem& p) {
-  const Format format = p.key.format;
-  return format == p.value.format && p.key.scaling != Scaling::kPerGroup &&
-         p.value.scaling != Scaling::kPerGroup &&
-         (format == Format::kInt8 || format == Format::kFloat8E4M3 || format == Format::kInt4);
-}
-
-bool has_fast_groups(const Cache& cache) {
-  const bool whole_words = cache.group_size >= kSmallestFastGroup && cache.group_size % 8 == 0;
-  return cache.scaling == Scaling::kPerGroup && (whole_words || cache.group_size >= cache.width) &&
-         (cache.format == Format::kUInt8 || cache.format == Format::kUInt4);
-}
-
-bool has_fast_groups(const Problem& p) {
-  return has_fast_groups(p.key) && has_fast_groups(p.value) && widest(p) <= 256 &&
-         bits_of(p.key.format) >= bits_of(p.value.format);
-}
-
-bool fits_copy_engine(const Problem& p) {
-  return p.paging.slots > 0 &&
-         (p.lengths.layout != Layout::kPaged || p.paging.block_size % kBoxRows == 0);
-}
-
-// Whether a lane that holds 16 channels can apply the norm and the rotation.
-bool transforms_by_vector(const Problem& p, const Norm& norm) {
-  const Rotary& rotary = p.rotary;
-  return (!norm.weight || widest(p) <= 256) &&
-         (!rotary.cos || (rotary.pairs | rotary.offset) % 8 == 0) &&
-         is_aligned({norm.weight, rotary.cos, rotary.sin});
-}
-
-SplitKernel choose_split(const Problem& p, bool hopper) {
-  if (!fits_tensor_cores(p) || !has_aligned_caches(p)) return SplitKernel::kGeneric;
-  if (widest(p) <= 256) {
-    const bool known = is_plain(p) || has_fixed_scale_codes(p) || has_fast_groups(p);
-    return known ? SplitKernel::kDecode : SplitKernel::kGeneric;
-  }
-  const bool fits = p.head_size <= kMlaHeadDim && p.value_size <= kMlaValueDim;
-  return hopper && p.latent && fits && !p.bias.data && is_plain(p) && fits_copy_engine(p)
-             ? SplitKernel::kMla
-             : SplitKernel::kGeneric;
-}
+int64_t key_bytes(const Problem& p) { return bytes_of(p.format, p.head_size + p.value_size); }
 
 int heads_that_fit_l2(const Problem& p, const Device& device) {
-  const int64_t head_bytes = int64_t{2} * p.max_keys * (p.head_size + p.value_size);
+  const int64_t head_bytes = p.max_keys * key_bytes(p);
   int heads = p.kv_heads;
   while (heads > 1 && (p.kv_heads % heads || heads * head_bytes > device.l2_bytes / 2)) --heads;
   return heads;
 }
 
-// Tiles for one warpgroup keep more SMs busy, as long as none gets a second.
-void shorten_tiles(const Problem& p, const Device& device, Plan& plan) {
-  Plan shorter = plan;
-  shorter.prefill_rows = kShortTileRows;
-  if (int64_t{shorter.most_tiles(p)} * p.kv_heads <= device.sm_count) plan = shorter;
+PrefillPlan choose_prefill(const Problem& p, const Device& device, bool from_scratch) {
+  const bool fp8 = p.fp8_compute && sm90::can_implement_fp8(p, device);
+  if (fp8 || sm90::can_implement(p, device, from_scratch)) {
+    const sm90::Shape shape = sm90::shape_for(p, fp8);
+    return {fp8 ? PrefillKernel::kSm90Fp8 : PrefillKernel::kSm90, shape.rows, shape.keys(),
+            shape.smem_bytes()};
+  }
+  if (sm80::can_implement(p, device, from_scratch)) {
+    const HeadDims dims = prefill_head_dims(p);
+    return {PrefillKernel::kSm80, sm80::rows_for(dims.key), sm80::kKeys, sm80::smem_bytes(dims)};
+  }
+  if (sliced::can_implement_prefill(p, device, from_scratch)) {
+    const sliced::Shape& shape = sliced::shape_for(p, sliced::kPrefillShapes);
+    return {PrefillKernel::kSliced, shape.rows(), shape.keys, shape.smem_bytes(false)};
+  }
+  return {};
 }
 
-void plan_prefill(const Problem& p, const Device& device, bool hopper, Plan& plan) {
-  if (!fits_tensor_cores(p) || widest(p) > 256 || p.key.width % 8) return;
-  const bool staged = !is_plain(p);
-  // Whether a prompt finds room to be staged depends on its neighbours.
-  if (staged ? p.batch_invariant : !has_aligned_caches(p)) return;
+// Room for all the keys if that is not too much, and always for one sequence's.
+int scratch_slots(const Problem& p, const PrefillPlan& plan, bool& holds_all) {
+  const int64_t each = round_up(p.max_keys, plan.kernel == PrefillKernel::kSm90Fp8 ? plan.keys : 1);
+  const int64_t most = kMostScratchBytes / (p.kv_heads * key_bytes(p));
+  const int64_t room = std::max(round_up<int64_t>(most, plan.keys), each);
+  holds_all = p.lengths.batch * each <= room;
+  return std::max<int64_t>(std::min(p.lengths.batch * each, room), plan.keys);
+}
 
-  // A prompt kernel that cannot fill the chip loses to splitting the keys.
+// A threshold of 0 means that the prefill kernel takes every sequence.
+PrefillPlan plan_prefill(const Problem& p, const Device& device) {
+  // A prefill kernel that cannot fill the chip loses to splitting the keys.
   const bool few = !p.batch_invariant && p.lengths.batch * p.kv_heads * 4 <= device.sm_count;
   const int threshold = std::max(1, (few ? 128 : 64) / p.group());
-  if (p.max_queries <= threshold) return;
+  if (p.max_queries <= threshold) return {};
 
-  const bool sm90 = hopper && !p.bias.data && (staged || fits_copy_engine(p));
-  const int bucket = padded_head_dim(widest(p));
-  plan.prefill = sm90 ? PrefillKernel::kSm90 : PrefillKernel::kSm80;
-  plan.prefill_rows = sm90 ? sm90_prefill_rows(bucket) : sm80_prefill_rows(bucket);
-  plan.prefill_threshold = threshold;
+  // The MLA kernel holds a whole latent head, which the prefill kernels would have to slice.
+  if (mla::can_implement(p, device)) return {};
 
+  const bool from_scratch = !has_plain_caches(p);
+  // Whether a sequence finds room in the scratch memory depends on its neighbours.
+  if (from_scratch && (p.batch_invariant || p.key.width % 8)) return {};
+  PrefillPlan plan = choose_prefill(p, device, from_scratch);
+  if (!plan) return plan;
   plan.heads_per_pass = heads_that_fit_l2(p, device);
 
-  const int64_t all_keys = int64_t{p.lengths.batch} * p.max_keys;
-  if (staged) {
-    const int64_t slot_bytes = int64_t{2} * p.kv_heads * (p.head_size + p.value_size);
-    const int64_t room = std::max<int64_t>(kMostScratchBytes / slot_bytes, p.max_keys);
-    plan.scratch_slots = static_cast<int>(std::clamp<int64_t>(all_keys, 1, room));
-  }
+  bool holds_all = true;
+  if (from_scratch) plan.scratch_slots = scratch_slots(p, plan, holds_all);
   const bool may_mix =
       p.lengths.batch > 1 && (p.lengths.layout != Layout::kDense || p.lengths.queries);
-  if (!may_mix && !p.batch_invariant && (!staged || all_keys <= plan.scratch_slots)) {
-    plan.split = SplitKernel::kNone;
-    plan.prefill_threshold = 0;
+  plan.threshold = may_mix || p.batch_invariant || !holds_all ? threshold : 0;
+
+  // Tiles for one warpgroup keep more SMs busy, as long as none gets a second.
+  const bool is_sm90 =
+      plan.kernel == PrefillKernel::kSm90 || plan.kernel == PrefillKernel::kSm90Fp8;
+  PrefillPlan shorter = plan;
+  shorter.rows = sm90::kWarpgroupRows;
+  const bool one_round = int64_t{shorter.most_tiles(p)} * p.kv_heads <= device.sm_count;
+  return is_sm90 && one_round && !p.batch_invariant ? shorter : plan;
+}
+
+// Twelve warps hide the arithmetic and leave room for the combine kernel. Where a block would have
+// several splits, smaller blocks overlap one split's start and end with another's stream of keys.
+// A few long sequences take eight warps, which cannot draw more than their share of the bandwidth.
+DecodePlan plan_decode_kernel(const Problem& p, const Device& device, int64_t wanted_rows) {
+  const decode::Shape shape = decode::shape_for(p, wanted_rows);
+  const int64_t heads = p.batch_invariant ? device.sm_count : int64_t{p.lengths.batch} * p.kv_heads;
+  const bool few = heads * 4 <= device.sm_count && has_plain_caches(p);
+  const int64_t splits = ceil_div<int64_t>(heads, device.sm_count);
+  int blocks = splits > 12 ? 8 : splits > 4 ? 4 : splits > 1 ? 2 : 1;
+
+  const int sm_warps = std::min(few ? 8 : blocks > 2 ? 16 : 12, 512 / shape.registers() * 4);
+  const auto room_in = [&](int blocks) { return device.smem_per_sm / blocks - kSmemOverhead; };
+  const auto warps_in = [&](int blocks) {
+    return std::min(sm_warps / blocks,
+                    (room_in(blocks) - shape.query_bytes()) / shape.warp_bytes());
+  };
+  while (blocks > 1 && warps_in(blocks) * blocks * 4 <= warps_in(1) * 3) blocks /= 2;
+  const int warps = warps_in(blocks);
+
+  // Padding keeps one more block away, which would leave another SM short. A step that is mostly
+  // start-up goes without, so that the next launch finds room to overlap its own.
+  const bool is_brief = few && heads * p.max_keys <= device.sm_count * kPrefetchedKeys;
+  const int padded = is_brief ? 0 : std::min(device.smem_per_sm / (blocks + 1), room_in(blocks));
+  return {DecodeKernel::kDecode,
+          shape.rows,
+          decode::kChunkKeys,
+          warps,
+          blocks,
+          std::max(shape.smem_bytes(warps), padded)};
+}
+
+DecodePlan plan_decode(const Problem& p, const Device& device, const PrefillPlan& prefill) {
+  if (prefill.threshold == 0) return {};
+  if (mla::can_implement(p, device)) {
+    return {DecodeKernel::kMla, mla::kRows, mla::kKeys, mla::kWarps, 1, mla::kSmemBytes};
   }
-  if (sm90 && !p.batch_invariant) shorten_tiles(p, device, plan);
+  if (decode::can_implement(p, device)) {
+    // Beside prompts, the other sequences nearly always have a single token.
+    const int64_t queries = prefill || p.batch_invariant ? 1 : p.max_queries;
+    return plan_decode_kernel(p, device, queries * p.group());
+  }
+  const auto with_resident_blocks = [&](DecodeKernel kernel, int rows, int keys, int warps,
+                                        int bytes, int most) {
+    return DecodePlan{kernel, rows, keys, warps, std::clamp(device.resident_blocks(bytes), 1, most),
+                      bytes};
+  };
+  if (sliced::can_implement_decode(p, device)) {
+    const sliced::Shape& shape = sliced::shape_for(p, sliced::kDecodeShapes);
+    return with_resident_blocks(DecodeKernel::kSliced, shape.rows(), shape.keys, shape.warps(),
+                                shape.smem_bytes(true), shape.decode_blocks());
+  }
+  const generic::SmemLayout layout(p);
+  int warps = generic::kMostWarps;
+  while (!device.fits(layout.bytes(warps)) && warps > 1) --warps;
+  return with_resident_blocks(DecodeKernel::kGeneric, generic::kRows, generic::kKeys, warps,
+                              layout.bytes(warps), 3);
 }
 
-int choose_split_rows(const Problem& p, const Plan& plan) {
-  if (plan.split == SplitKernel::kMla) return kMlaRows;
-  if (plan.split == SplitKernel::kGeneric) return kGenericRows;
-  // Beside prompts, the short sequences are nearly always single tokens.
-  const bool single = plan.prefill != PrefillKernel::kNone || p.batch_invariant;
-  const int64_t rows = int64_t{single ? 1 : p.max_queries} * p.group();
-  // More rows than the registers hold go to several blocks of one team, which share L2's copy.
-  return rows > 8 && is_plain(p) && widest(p) <= 128 ? 16 : 8;
+PrefillPlan plan_shared_prefixes(const Problem& p, const Device& device, const Plan& plan) {
+  const int batch = p.lengths.batch;
+  const bool may_share = p.lengths.layout == Layout::kPaged && !p.batch_invariant && !p.latent &&
+                         kSmallestSharingBatch <= batch && batch <= kLargestSharingBatch;
+  // A window soon leaves a prefix behind.
+  const bool is_long =
+      p.mask.left >= p.max_keys &&
+      int64_t{batch} * p.max_keys >= kLeastSharingBytes / (p.kv_heads * key_bytes(p));
+  if (!plan.decode || !may_share || !is_long || !has_plain_caches(p) || bits_of(p.format) != 16)
+    return {};
+  Problem shared = p;
+  shared.max_queries = kMostSharingQueries;
+  PrefillPlan prefixes = choose_prefill(shared, device, false);
+  prefixes.heads_per_pass = p.kv_heads;
+  return prefixes;
 }
 
-// Twelve warps hide the arithmetic and leave room for the join kernel. Where a block would have
-// several pieces, a second one streams while the first is between two. A few long sequences take
-// eight, which cannot draw more than their share of the bandwidth.
-Streaming choose_streaming(const Problem& p, const Device& device) {
-  if (p.batch_invariant) return {12, 1};  // the warps decide the order of the sums
-  const int64_t heads = int64_t{p.lengths.batch} * p.kv_heads;
-  if (heads > device.sm_count) return {6, 2};
-  if (heads * 4 > device.sm_count || !is_plain(p)) return {12, 1};
-  return {8, 1, heads * p.max_keys <= device.sm_count * kPrefetchedKeys};
+bool appends_by_chunk(const Problem& p) {
+  const bool has_groups = p.key.scaling == Scaling::kPerGroup;
+  const auto can_write = [&](const Cache& cache) {
+    const bool is_like_key =
+        has_groups ? cache.scaling == Scaling::kPerGroup && widest(p) <= 512
+                   : cache.format == p.key.format && cache.scaling != Scaling::kPerGroup;
+    return is_like_key && can_append_by_chunk(cache.format, has_groups) && is_aligned(cache) &&
+           has_whole_groups(cache, 8);
+  };
+  return has_16_bit_chunks(p) && is_aligned(p.new_key) && is_aligned(p.new_value) &&
+         can_transform_by_chunk(p, p.key_norm) && can_write(p.key) && can_write(p.value) &&
+         !p.key_tail.data;
 }
 
-Append choose_append(const Problem& p, const Device& device, const Plan& plan) {
+Append plan_append(const Problem& p, const Device& device, const Plan& plan) {
   if (!p.new_key.data) return Append::kNone;
-  const bool by_vector = fits_tensor_cores(p) && has_aligned_caches(p) && is_aligned(p.new_key) &&
-                         is_aligned(p.new_value) && transforms_by_vector(p, p.key_norm) &&
-                         (is_plain(p) || has_fixed_scale_codes(p) || has_fast_groups(p));
-  if (!by_vector) return Append::kByElement;
+  if (!appends_by_chunk(p)) return Append::kByElement;
+  const DecodeKernel kernel = plan.decode.kernel;
+  const bool can_fuse =
+      kernel == DecodeKernel::kDecode || (kernel == DecodeKernel::kMla && is_readable_by_tma(p));
   // Blocks of one launch do not see each other's writes, which a slot mapping or a prompt in
   // shared blocks may count on.
-  const bool in_split = plan.split != SplitKernel::kGeneric &&
-                        plan.prefill == PrefillKernel::kNone && !plan.prepare_query &&
-                        !p.paging.slot_mapping && p.max_queries <= kShortStep;
-  // A block waits for the append of each of its pieces. With 4-bit keys, which are bound by
+  const bool is_safe = !plan.prefill && !plan.prepares_query && !p.paging.slot_mapping;
+  // A block waits for the append of each of its splits. With 4-bit keys, which are bound by
   // arithmetic, its neighbour cannot make up for that.
-  const int blocks = plan.streaming.blocks * device.sm_count;
+  const int blocks = plan.decode.blocks_per_sm * device.sm_count;
   const bool stalls = int64_t{p.lengths.batch} * p.kv_heads > blocks && bits_of(p.key.format) == 4;
-  return in_split && !stalls ? Append::kInSplit : Append::kByVector;
+  const bool fuses = can_fuse && is_safe && !stalls && p.max_queries <= kShortStep;
+  return fuses ? Append::kInDecode : Append::kByChunk;
 }
 
-IdCheck choose_id_check(const Problem& p, const Plan& plan) {
-  const bool has_prompts = plan.prefill != PrefillKernel::kNone;
-  const bool has_ids = p.rotary.cos && p.rotary.position_ids && p.lengths.batch > 0;
-  if (!has_ids || (p.max_queries <= kShortStep && !has_prompts)) return IdCheck::kByEach;
-  const bool prepare_is_first = plan.prepares_by_vector() && !plan.prepares_by_element();
-  const bool few = int64_t{p.lengths.tokens} * p.rotary.axes <= kFewIds;
-  return prepare_is_first && few ? IdCheck::kInPrepare : IdCheck::kAhead;
+bool transforms_query(const Problem& p) { return p.rotary.cos || p.query_norm.weight; }
+
+bool needs_prepared_query(const Problem& p, const Plan& plan) {
+  const DecodeKernel decode = plan.decode.kernel;
+  const bool has_prologue = decode != DecodeKernel::kSliced && decode != DecodeKernel::kGeneric &&
+                            !(decode == DecodeKernel::kMla && p.query_norm.weight) &&
+                            plan.prefill.kernel != PrefillKernel::kSliced &&
+                            plan.shared_prefixes.kernel != PrefillKernel::kSliced &&
+                            !p.scores.data && can_transform_by_chunk(p, p.query_norm);
+  if (reads_query_codes(p, plan.prefill)) return bool(plan.decode);
+  // A negative scale would turn the largest dot product into the smallest score; Q takes its sign.
+  return p.query_format != p.format || p.scale < 0.f || (transforms_query(p) && !has_prologue);
 }
 
 }  // namespace
 
-Plan make_plan(const Problem& p, const Device& device, bool force_sm80) {
-  const bool hopper = device.hopper && !force_sm80;
-  Plan plan;
-  plan.split = choose_split(p, hopper);
-  plan_prefill(p, device, hopper, plan);
-  plan.split_rows = choose_split_rows(p, plan);
-  plan.streaming = choose_streaming(p, device);
+bool reads_query_codes(const Problem& p, const PrefillPlan& plan) {
+  return plan.kernel == PrefillKernel::kSm90Fp8 && p.query_format == Format::kFloat8E4M3 &&
+         is_aligned(p.query, 16) && !transforms_query(p) && !p.gate.data && p.scale > 0.f &&
+         p.key.scaling == Scaling::kPerTensor;
+}
 
-  const bool in_prologue = plan.split != SplitKernel::kGeneric && !p.scores.data &&
-                           transforms_by_vector(p, p.query_norm);
-  const bool transformed = p.rotary.cos || p.query_norm.weight;
-  // A negative scale would turn the largest dot product into the smallest score; Q takes its sign.
-  plan.prepare_query = p.query_format != p.format || p.scale < 0.f || (transformed && !in_prologue);
-  plan.append = choose_append(p, device, plan);
-  plan.id_check = choose_id_check(p, plan);
+Plan make_plan(const Problem& p, const Device& device) {
+  Plan plan;
+  plan.prefill = plan_prefill(p, device);
+  plan.decode = plan_decode(p, device, plan.prefill);
+  plan.shared_prefixes = plan_shared_prefixes(p, device, plan);
+  plan.prepares_query = needs_prepared_query(p, plan);
+  plan.append = plan_append(p, device, plan);
   return plan;
 }
 
-Plan make_backward_plan(const GradProblem& problem, const Device& device, bool force_sm80) {
+PrefillPlan make_backward_plan(const GradProblem& problem, const Device& device) {
   const Problem& p = problem.forward;
-  const int tile_bytes = kGradTile * padded_head_dim(widest(p)) * 2;
-  const bool fits = fits_tensor_cores(p) && has_aligned_caches(p) && widest(p) <= 256 &&
-                    is_aligned({problem.output_grad, problem.query_grad}) &&
-                    4 * tile_bytes < device.smem_per_block && p.lengths.batch > 0 && p.max_keys > 0;
-  Plan plan;
-  plan.prefill = !fits                          ? PrefillKernel::kGeneric
-                 : device.hopper && !force_sm80 ? PrefillKernel::kSm90
-                                                : PrefillKernel::kSm80;
-  plan.prefill_rows = fits ? kGradTile : kGenericRows;
-  plan.prefill_threshold = 0;
+  PrefillPlan plan{PrefillKernel::kGeneric, backward::kGenericRows, 1,
+                   backward::generic_smem_bytes(p)};
+  if (backward::can_implement(problem, device)) {
+    plan = {device.has_wgmma ? PrefillKernel::kSm90 : PrefillKernel::kSm80, backward::kTile,
+            backward::kTile,
+            backward::smem_bytes(padded_head_dim(widest(p)), backward::stages_for(p, device))};
+  }
+  plan.threshold = 0;
   plan.heads_per_pass = heads_that_fit_l2(p, device);
   return plan;
 }

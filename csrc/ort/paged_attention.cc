@@ -57,6 +57,7 @@ class PagedAttention final : public Kernel {
         key_storage_(node, "k", true),
         value_storage_(node, "v", true),
         latent_(node.choice<bool>("kv_cache_layout", {{"SEPARATE", false}, {"LATENT", true}})),
+        fp8_compute_(node.flag("fp8_compute", false)),
         value_size_(node.integer("v_head_size", 0, 0, kMaxPosition)) {
     if (!latent_) return;
     require(settings_.kv_heads == 1, "attribute 'kv_num_heads' is ", settings_.kv_heads,
@@ -76,6 +77,7 @@ class PagedAttention final : public Kernel {
 
     Problem p = settings_.start(type);
     p.latent = latent_;
+    p.fp8_compute = fp8_compute_;
     lower_code_scales(p, run, query, bool(kv_seqlens));
     lower_query_offsets(p, Layout::kPaged, query, run.input(kOffsets));
     p.lengths.past = per_sequence(p, run.input(kPastSeqlens));
@@ -257,6 +259,7 @@ class PagedAttention final : public Kernel {
   Storage key_storage_;
   Storage value_storage_;
   bool latent_;
+  bool fp8_compute_;
   int64_t value_size_;  // 0: from the tensors
 };
 

@@ -25,7 +25,7 @@ _ATTRIBUTES = {
     "PagedAttention": _ATTENTION
     + _CACHED
     + "is_causal rotary_offset k_cache_dtype v_cache_dtype k_group_size v_group_size "
-    "kv_cache_layout v_head_size",
+    "kv_cache_layout v_head_size fp8_compute",
     "RaggedAttention": _ATTENTION + "is_causal",
     "MergeAttention": "",
     "SampleTokens": "",

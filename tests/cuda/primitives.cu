@@ -26,7 +26,7 @@ ORTOPS_DEVICE void expect(bool holds) {
 }
 
 template <int kCount>
-ORTOPS_DEVICE void fill(Tile<kCount, kHeadDim>& tile, int first_row) {
+ORTOPS_DEVICE void fill(Tile<Half, kCount, kHeadDim>& tile, int first_row) {
   for (int i = threadIdx.x; i < kCount * kHeadDim / 8; i += blockDim.x) {
     const int row = i / (kHeadDim / 8), chunk = i % (kHeadDim / 8);
     store_chunk(tile.at(row, chunk),
@@ -48,13 +48,13 @@ ORTOPS_DEVICE void each(float (&c)[kBlocks][4], Visit visit) {
 
 template <bool kWarpgroup>
 __global__ void transposed_product() {
-  __shared__ Tile<kRows, kHeadDim> a;
-  __shared__ Tile<kKeys, kHeadDim> b;
+  __shared__ Tile<Half, kRows, kHeadDim> a;
+  __shared__ Tile<Half, kKeys, kHeadDim> b;
   fill(a, 0);
   fill(b, 100);
   float c[1][kKeys / 8][4] = {};
   if constexpr (kWarpgroup) {
-    issue_qk<Half>(c[0], a, 0, b);
+    issue_qk(c[0], a, 0, b);
     ptx::wgmma_wait<0>();
     ptx::pin(c[0]);
   } else {
@@ -68,14 +68,14 @@ __global__ void transposed_product() {
 
 template <bool kWarpgroup>
 __global__ void plain_product() {
-  __shared__ Tile<kKeys, kHeadDim> b;
+  __shared__ Tile<Half, kKeys, kHeadDim> b;
   fill(b, 100);
   float left[kKeys / 8][4], c[1][kHeadDim / 8][4] = {};
   each(left, [](float& value, int row, int key) { value = entry(row, key); });
-  uint32_t a[1][kKeys / 16][4];
-  Softmax<Half, kKeys>::narrow(left, a[0]);
+  Probabilities<Half, kKeys> a[1];
+  a[0].assign(left);
   if constexpr (kWarpgroup) {
-    issue_pv<Half>(c[0], a[0], b);
+    issue_pv(c[0], a[0].steps, b);
     ptx::wgmma_wait<0>();
     ptx::pin(c[0]);
   } else {
@@ -92,12 +92,12 @@ constexpr int kCacheWidth = 104, kCacheSlots = 70;
 
 __global__ void box_load(const __grid_constant__ Problem p,
                          const __grid_constant__ CacheMap cache) {
-  __shared__ Tile<kKeys, kHeadDim> tile;
+  __shared__ Tile<Half, kKeys, kHeadDim> tile;
   __shared__ ptx::Barrier landed;
   if (threadIdx.x == 0) landed.init(1);
   fill(tile, 100);
   if (threadIdx.x < 32)
-    TmaLoad<kKeys>(p, cache, Sequence{}, 0, {0, kCacheSlots}, 0).start(tile, 0, landed);
+    TmaLoad<kKeys>(p, cache, Sequence{}, 0, {0, kCacheSlots}, 0).start(tile, 0, 0, landed);
   landed.wait(0);
   for (int i = threadIdx.x; i < kKeys * kHeadDim; i += blockDim.x) {
     const int row = i / kHeadDim, c = i % kHeadDim;
@@ -117,7 +117,7 @@ void run_box_load() {
   p.key.slot_stride = p.key.head_stride = kCacheWidth * sizeof(Half);
   expect_success(cudaMalloc(&p.key.data, rows.size() * sizeof(Half)), "to allocate");
   cudaMemcpy(p.key.data, rows.data(), rows.size() * sizeof(Half), cudaMemcpyHostToDevice);
-  box_load<<<1, 128>>>(p, map_cache(p, p.key, 0, kKeys));
+  box_load<<<1, 128>>>(p, map_cache<Half>(p, p.key, 0, kKeys));
 }
 
 // Two threads hand a mailbox back and forth, through many phases.
@@ -162,7 +162,7 @@ void run_early_reads() {
     void parallel_for(size_t, const std::function<void(size_t)>&) override {}
   } resources;
   Device device;
-  device.hopper = true;
+  device.has_pdl = true;
   void* address = nullptr;
   cudaGetSymbolAddress(&address, message);
   for (int round = 1; round <= 20; ++round) {

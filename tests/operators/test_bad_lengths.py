@@ -1,19 +1,20 @@
-"""Wrong lengths and positions: an error on the CPU, a skipped sequence on CUDA."""
+"""Wrong lengths and positions: an error on the CPU, and NaN on CUDA."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from operators.builders import POSITION_ROWS, build, gradient_node, offsets
-from operators.cases import Case, prompts
-from operators.checks import assert_same_bits, check, mismatches
-from operators.nodes import CACHES, Binding
+from operators.cases import DTYPES, Case, prompts
+from operators.checks import assert_same_bits, check, mismatches, wide
+from operators.nodes import CACHES, Binding, ints
 
 HUGE, LOWEST = 2**31 - 1, -(2**31)
+UNWRITTEN = 24576  # far beyond any result
 SHORT = ((70, 2), (300, 3), (9, 2), (130, 1))
 LONG = ((20, 140), (200, 150), (9, 2), (0, 131))
 LATENT = {"latent": True, "heads": (16, 1), "dim": 576, "v_dim": 512, "rotary_offset": 512}
 NARROW_MROPE = {"heads": (1, 1), "dim": 16, "rotary": 16, "mrope": "sections"}
-WIDE_MROPE = {"dim": 136, "rotary": 16, "mrope": "sections"}
 
 CASES = {
     "dense-decode": Case("dense", SHORT, rotary=64, key_mask="left"),
@@ -24,14 +25,13 @@ CASES = {
     "paged-decode": Case("paged", SHORT, rotary=64, position_ids=True, cache="int8", exact=True),
     "paged-verify": Case("paged", ((70, 12), (300, 20), *SHORT[2:]), rotary=64, position_ids=True),
     "paged-prefill": Case("paged", LONG, rotary=64, slot_mapping="natural"),
-    "paged-long-mrope": Case("paged", ((3, 9), (0, 4000), *SHORT[2:]), **NARROW_MROPE),
-    "paged-checked-ahead": Case("paged", ((3, 9), (0, 4200), *SHORT[2:]), **NARROW_MROPE),
     "paged-gated-prompts": Case(
         "paged", LONG, heads=(3, 3), dim=128, rotary=128, mrope="sections", gate=True, norm="qk"
     ),
-    "paged-two-turns": Case("paged", ((3, 900), (0, 1000), *SHORT[2:]), heads=(4, 4), **WIDE_MROPE),
-    "paged-rounds": Case("paged", ((3, 900), (0, 1300), *SHORT[2:]), heads=(1, 1), **WIDE_MROPE),
-    "paged-staged": Case("paged", LONG, rotary=64, position_ids=True, cache="int8", exact=True),
+    "paged-fp32": Case("paged", LONG, "fp32", rotary=64, position_ids=True),
+    "paged-dequantized": Case(
+        "paged", LONG, rotary=64, position_ids=True, cache="int8", exact=True
+    ),
     "paged-generic": Case("paged", SHORT, "fp32", dim=12, rotary=12),
     "paged-latent": Case("paged", SHORT, rotary=64, **LATENT),
     "paged-read-only": Case("paged", SHORT, read_only=True),
@@ -41,8 +41,7 @@ CASES = {
 
 def faults(case, node):
     """Yield (input, index, value, the sequences that this makes invalid)."""
-    inputs, starts = node.inputs, offsets(case.counts)
-    bad = {}
+    inputs, bad = node.inputs, {}
     if case.layout == "dense":
         beyond = int(inputs["total_sequence_length"])
         bad["seqlens_k"] = (-2, LOWEST, beyond, HUGE)
@@ -65,13 +64,18 @@ def faults(case, node):
         yield from ((name, 2, x, [1, 2]) for x in (-1, LOWEST, ends[1] - 1, ends[-1] + 1, HUGE))
         yield name, -1, ends[-1] + 1, [3]
         yield name, 0, -1, [0]
-    if "position_ids" in inputs:
-        last = (..., 1, case.counts[1] - 1) if case.layout == "dense" else (..., starts[2] - 1)
-        yield from (("position_ids", last, x, [1]) for x in (-1, POSITION_ROWS, 2**32, -(2**63)))
 
 
-def without(case, node, results, invalid):
-    """Check that `invalid` sequences left no trace, then put in what they would have given."""
+def is_padding(name, x):
+    return np.all(x == (-np.inf if name == "lse" else 0))
+
+
+def is_nan(_, x):
+    return np.isnan(wide(x)).all()
+
+
+def without(case, node, results, invalid, is_marked=is_nan):
+    """Check that `invalid` sequences are marked and wrote no keys, then put in their results."""
     expected, starts, found = node.reference(), offsets(case.counts), []
     for b in invalid:
         for name, x in results.items():
@@ -81,14 +85,14 @@ def without(case, node, results, invalid):
                 clean = x[own].tobytes() == node.inputs[CACHES[name]][own].tobytes()
             else:
                 own = b if case.layout == "dense" else slice(starts[b], starts[b + 1])
-                clean = np.all(x[own] == (-np.inf if name == "lse" else 0))
+                clean = is_marked(name, x[own][: case.counts[b]])
             found += [f"{name} has traces of sequence {b}"] * (not clean)
             x[own] = expected[name][own]
     return found
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_invalid_sequence_is_refused_or_skipped(name, device):
+def test_invalid_sequence_is_refused_or_nan(name, device):
     case = CASES[name].but(lse=True)
     node = build(case)
     binding = Binding(node, node.session(device), device)
@@ -119,7 +123,8 @@ def test_tokens_after_the_last_sequence_are_zero(lengths, gpu):
     ends = node.inputs["cumulative_sequence_length"].copy()
     ends[-1] = ends[-2]
     results = node.with_inputs(cumulative_sequence_length=ends).run(gpu)
-    assert not without(case, node, results, [len(lengths) - 1]) + mismatches(case, node, results)
+    found = without(case, node, results, [len(lengths) - 1], is_padding)
+    assert not found + mismatches(case, node, results)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -143,16 +148,54 @@ def test_a_lone_prompt_may_fill_only_part_of_the_step(dim, first, end, gpu):
     assert not output[end:].any()
 
 
-@pytest.mark.parametrize("tokens", [9, 333, 2000])
-def test_a_bad_id_is_found_wherever_it_is(tokens, gpu):
-    node = build(Case("paged", ((0, tokens),), **NARROW_MROPE))
-    binding = Binding(node, node.session(gpu), gpu)
-    assert binding.run()["output"].any()
-    for place in np.linspace(0, 3 * tokens - 1, 60).astype(int):
+@pytest.mark.parametrize(
+    "name", [n for n, case in CASES.items() if case.position_ids or case.mrope]
+)
+def test_a_bad_position_id_spoils_only_its_sequence(name, device):
+    case = CASES[name]
+    node = build(case)
+    binding = Binding(node, node.session(device), device)
+    good = binding.run()["output"]
+    last = (1, case.counts[1] - 1) if case.layout == "dense" else (offsets(case.counts)[2] - 1,)
+    for i, value in enumerate((-1, POSITION_ROWS, 2**32, -(2**63))):
         ids = node.inputs["position_ids"].copy()
-        ids.flat[place] = (POSITION_ROWS, 2**32, -1)[place % 3]
+        ids[(i % 3,) * bool(case.mrope) + last] = value
         binding.write(position_ids=ids)
-        assert not binding.run()["output"].any(), place
+        if device == "cpu":
+            with pytest.raises(Exception, match="position_ids"):
+                binding.launch()
+            continue
+        output = binding.run()["output"]
+        assert np.isnan(wide(output[last])).all(), value
+        output[last] = good[last]
+        assert_same_bits({"output": output}, {"output": good}, f"id {value}")
+
+
+@pytest.mark.parametrize("cache", ["", "int8"])
+@pytest.mark.parametrize("lengths", [SHORT, LONG, LONG[:1]], ids=["decode", "mixed", "prompt"])
+def test_too_small_metadata_gives_the_result_or_nan(lengths, cache, device):
+    case = Case("paged", lengths, cache=cache, exact=True)
+    node = build(case)
+    for metadata in ([1, 1], [1, 400], [150, 1], [100, 100]):
+        bounded = node.with_inputs(attention_metadata=ints(metadata))
+        binding = Binding(bounded, bounded.session(device), device)
+        binding.outputs["output"].write(np.ones(node.outputs["output"][0]))
+        results, starts = binding.run(), offsets(case.counts)
+        lost = [b for b in range(len(lengths)) if is_nan("", results["output"][starts[b]])]
+        found = without(case, node, results, lost) or mismatches(case, node, results)
+        assert not found, metadata
+
+
+@pytest.mark.parametrize("dim", [12, 64])
+@pytest.mark.parametrize("lengths", [((70, 1),), ((20, 140),)], ids=["decode", "prompt"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_the_lowest_bias_on_every_key_hides_none(dtype, lengths, dim, device):
+    """Exported masks hide keys with this number, and a row of them gives the mean of V."""
+    node = build(Case("dense", lengths, dtype, dim=dim, bias="sk", causal=False))
+    bias = np.full_like(node.inputs["attention_bias"], ml_dtypes.finfo(DTYPES[dtype]).min)
+    got = node.with_inputs(attention_bias=bias).run(device)["output"]
+    flat = node.with_inputs(attention_bias=None, query=np.zeros_like(node.inputs["query"]))
+    np.testing.assert_allclose(wide(got), flat.reference()["output"], atol=2e-3)
 
 
 @pytest.mark.parametrize("longest", [30, 300, 1100])
@@ -195,15 +238,15 @@ def test_invalid_sequence_has_no_gradient(device):
             node.run(device)
         return
     results = node.run(device)
-    assert not results["query_grad"][2:5].any()
-    assert results["query_grad"][:2].any()
+    assert np.isnan(wide(results["query_grad"][2:5])).all()
+    assert np.isfinite(wide(results["query_grad"][:2])).all()
     assert not results["value_cache_grad"][node.inputs["block_table"][1, :19]].any()
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", [*CASES, "backward"])
 def test_garbage_indices_stay_in_bounds(name, device):
-    """Whatever the indices, no NaN comes in from outside, and the session stays usable."""
+    """Whatever the indices, every output is written, and the session stays usable."""
     if name == "backward":
         node = backward_of(Case("paged", SHORT))
     else:
@@ -216,12 +259,14 @@ def test_garbage_indices_stay_in_bounds(name, device):
             x = indices[culprit]
             garbage = rng.choice([-1, 0, 1, 17, 333, 2**20, 2**29, HUGE, LOWEST], x.shape)
             binding.write(**{culprit: np.where(rng.random(x.shape) < 0.3, garbage, x)})
+        first = next(iter(binding.outputs.values()))
+        first.write(np.full(first.shape, UNWRITTEN))
         try:
-            results = binding.run()
+            binding.launch()
         except Exception as error:
             assert device == "cpu", error
             assert any(culprit in str(error) for culprit in indices)
         else:
-            assert not np.isnan(next(iter(results.values())).astype(np.float32)).any()
+            assert not (first.read() == UNWRITTEN).any()
     binding.write(**node.inputs)
-    assert next(iter(binding.run().values())).any()
+    assert np.isfinite(wide(next(iter(binding.run().values())))).all()

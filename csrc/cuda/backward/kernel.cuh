@@ -2,43 +2,17 @@
 //
 // One kernel serves both directions. A block keeps a tile of one side, rows (Q, dO) or keys (K, V),
 // and streams the other side past it. With rows kept it finds dQ; with keys kept, dK and dV, from
-// the transposed products. That computes the scores twice, and in return nothing is summed across
+// the transposed GEMMs. That computes the scores twice, and in return nothing is summed across
 // blocks except the gradients of cache blocks that sequences share.
 #pragma once
 
+#include "cuda/backward/gradients.cuh"
 #include "cuda/common/smem_tile.cuh"
 #include "cuda/common/softmax.cuh"
-#include "cuda/prefill/work_list.cuh"
 
-namespace ortops::cuda {
+namespace ortops::cuda::backward {
 
-constexpr int kGradThreads = 128;
-
-// What the score of one query head needs besides Q. All zeros is a row that sees nothing.
-struct alignas(16) RowStats {
-  float lse;    // in units of log2
-  float delta;  // dO . O
-  int begin, end;
-};
-
-struct Gradients {
-  const void* output;
-  void* query;
-  float* key;  // laid out like the caches; zero at the start
-  float* value;
-  const RowStats* stats;  // (M, N)
-  int key_tiles;          // for each sequence and head
-};
-
-// The probability of a key, and the gradient of its score before the scale.
-ORTOPS_DEVICE float2 probability_and_ds(const Params& p, const RowStats& row, bool visible,
-                                        float dot, float output_dot, float capped) {
-  const bool has_cap = p.softcap > 0.f;
-  const float score = has_cap ? capped * (p.softcap * kLog2E) : dot * (p.scale * kLog2E);
-  const float weight = ptx::exp2(score - row.lse);
-  const float ds = weight * (output_dot * p.output_scale - row.delta) * (1.f - capped * capped);
-  return visible ? float2{weight, ds} : float2{};
-}
+constexpr int kThreads = 128;
 
 enum Wanted { kQueryGrad = 0, kKeyGrad = 1, kValueGrad = 2 };
 
@@ -47,40 +21,46 @@ struct Backward {
   static constexpr bool kKeepsKeys = kWanted != kQueryGrad;
   static constexpr bool kWantsFirst = kWanted != kValueGrad;
   static constexpr bool kWantsSecond = kWanted & kValueGrad;
-  static constexpr int kStages = kHeadDim <= 128 ? 2 : 1;
-  using Scores = typename Softmax<T, kGradTile>::Scores;
-  using Probabilities = typename Softmax<T, kGradTile>::Probabilities;
+  using Scores = float[kTile / 8][4];
+  using Operand = Probabilities<T, kTile>;
 
   // Q and dO, or K and V.
   struct Side {
-    Tile<kGradTile, kHeadDim> first, second;
+    Tile<T, kTile, kHeadDim> first, second;
   };
 
+  // The second stage, where there is room for one, follows.
   struct Shared {
-    Side kept, streamed[kStages];
-    RowStats stats[kStages][kGradTile];
-    int slots[kStages][kGradTile];
+    RowStats stats[2][kTile];
+    int slots[2][kTile];
+    Side kept, streamed;
   };
+
+  static constexpr bool kMayHaveTwoStages = kHeadDim <= 128;
+  static constexpr int kSmemBytes = smem_bytes(kHeadDim, 1);
 
   const Params& p;
   const Gradients& grads;
   Shared& shared;
   Sequence s;
   int kv_head;
+  bool has_two_stages;
+
+  ORTOPS_DEVICE Side& streamed_side(int stage) const { return (&shared.streamed)[stage]; }
 
   // Calls locate(i) for the two sources of each of this thread's rows i of the tile.
   template <class Locate>
   ORTOPS_DEVICE void load(Side& side, Locate locate) const {
     const int chunk = threadIdx.x % 8;
 #pragma unroll
-    for (int first = 0; first < kGradTile; first += kGradThreads / 8) {
+    for (int first = 0; first < kTile; first += kThreads / 8) {
       const int i = first + threadIdx.x / 8;
       const T* sources[2];
       const bool valid = locate(i, sources);
 #pragma unroll
       for (int slab = 0; slab < side.first.kSlabs; ++slab) {
         const int offset = side.first.offset(i, slab * 8 + chunk),
-                  channel = slab * kSlabWidth + chunk * 8;
+                  channel = slab * side.first.kSlabColumns + chunk * 8;
         ptx::copy_async(side.first.address() + offset, sources[0] + channel,
                         valid && channel < p.head_size);
         ptx::copy_async(side.second.address() + offset, sources[1] + channel,
@@ -113,42 +93,43 @@ struct Backward {
     });
   }
 
-  // The kept tile starts at `kept`; the streamed ones cover [begin, end). `keys` are those in use.
-  ORTOPS_DEVICE void run(int kept, int begin, int end, KeyRange keys) const {
+  // The kept tile starts at `kept`; the streamed ones cover `others`. `keys` are those in use.
+  ORTOPS_DEVICE void run(int kept, KeyRange others, KeyRange keys) const {
     const auto load_streamed = [&](int stage, int first) {
-      kKeepsKeys ? load_rows(shared.streamed[stage], stage, first)
-                 : load_keys(shared.streamed[stage], stage, first, keys);
+      kKeepsKeys ? load_rows(streamed_side(stage), stage, first)
+                 : load_keys(streamed_side(stage), stage, first, keys);
     };
     kKeepsKeys ? load_keys(shared.kept, 0, kept, keys) : load_rows(shared.kept, 0, kept);
-    if (kStages == 2 && begin < end) load_streamed(0, begin);
+    KeyBlocks block(others, kTile, 1);
+    if (has_two_stages && block) load_streamed(0, block.first_key());
 
     const int own = threadIdx.x / 32 * 16 + lane_index() / 4, other = lane_index() % 4 * 2;
     float first_grad[1][kHeadDim / 8][4] = {}, second_grad[1][kHeadDim / 8][4] = {};
-    for (int first = begin, stage = 0; first < end;
-         first += kGradTile, stage = (stage + 1) % kStages) {
-      if (kStages == 1) {
+    for (int stage = 0; block; ++block, stage ^= has_two_stages) {
+      const int first = block.first_key();
+      if (!has_two_stages) {
         __syncthreads();
         load_streamed(0, first);
       }
       ptx::wait_for_copies<0>();
       Gemm::publish();
-      if (kStages == 2 && first + kGradTile < end) load_streamed(stage ^ 1, first + kGradTile);
+      if (has_two_stages && block + 1) load_streamed(stage ^ 1, first + kTile);
 
-      const Side& streamed = shared.streamed[stage];
+      const Side& streamed = streamed_side(stage);
       Scores scores[1], ds_tile[1] = {};
-      Gemm::template transposed<T>(scores, shared.kept.first, streamed.first);
-      if (kWantsFirst) Gemm::template transposed<T>(ds_tile, shared.kept.second, streamed.second);
+      Gemm::template qk<T>(scores, shared.kept.first, streamed.first);
+      if (kWantsFirst) Gemm::template qk<T>(ds_tile, shared.kept.second, streamed.second);
       Gemm::wait(scores[0], ds_tile[0]);
 
       const auto differentiate = [&](auto cap) {
 #pragma unroll
-        for (int e = 0; e < kGradTile / 2; ++e) {
+        for (int e = 0; e < kTile / 2; ++e) {
           const int a = own + e / 2 % 2 * 8, b = other + e / 4 * 8 + e % 2;
           const RowStats row = kKeepsKeys ? shared.stats[stage][b] : shared.stats[0][a];
           const int slot = kKeepsKeys ? shared.slots[0][a] : shared.slots[stage][b];
           const int key = kKeepsKeys ? kept + a : first + b;
           float &score = scores[0][e / 4][e % 4], &ds = ds_tile[0][e / 4][e % 4];
-          const bool visible = (slot != kNoSlot) & (row.begin <= key) & (key < row.end);
+          const bool visible = (slot != kNoSlot) & row.sees(key);
           const float2 result = probability_and_ds(p, row, visible, score, ds, cap(score));
           score = result.x;
           ds = result.y;
@@ -160,11 +141,11 @@ struct Backward {
         differentiate([](float) { return 0.f; });
       }
 
-      Probabilities ds_operand[1], weights[1];
-      Softmax<T, kGradTile>::narrow(ds_tile[0], ds_operand[0]);
-      Softmax<T, kGradTile>::narrow(scores[0], weights[0]);
-      if (kWantsFirst) Gemm::template plain<T>(first_grad, ds_operand, streamed.first);
-      if (kWantsSecond) Gemm::template plain<T>(second_grad, weights, streamed.second);
+      Operand ds_operand[1], weights[1];
+      ds_operand[0].assign(ds_tile[0]);
+      weights[0].assign(scores[0]);
+      if (kWantsFirst) Gemm::template pv<T>(first_grad, ds_operand, streamed.first);
+      if (kWantsSecond) Gemm::template pv<T>(second_grad, weights, streamed.second);
       Gemm::wait(kWantsFirst ? first_grad[0] : second_grad[0],
                  kWantsSecond ? second_grad[0] : first_grad[0]);
     }
@@ -210,45 +191,39 @@ struct Backward {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kGradThreads, 2)
+__global__ void __launch_bounds__(kThreads, 2)
     backward_kernel(const __grid_constant__ Params p, const __grid_constant__ WorkList work,
-                    const __grid_constant__ Gradients grads) {
+                    const __grid_constant__ Gradients grads, int stages) {
   ptx::begin_kernel();
-  auto& shared = shared_storage<typename Kernel::Shared>();
+  auto& shared = shared_storage<typename Kernel::Shared, Kernel::kSmemBytes>();
+  const bool has_two_stages = Kernel::kMayHaveTwoStages && stages == 2;
   if constexpr (Kernel::kKeepsKeys) {
     const int kv_head = blockIdx.x % p.kv_heads, rank = blockIdx.x / p.kv_heads;
-    const Sequence s = sequence_at(p, rank / grads.key_tiles);
-    const int first_key = rank % grads.key_tiles * kGradTile;
+    const Sequence s = read_lengths(p, rank / grads.key_tiles);
+    const int first_key = rank % grads.key_tiles * kTile;
     const KeyRange keys = keys_in_use(p, s);
-    if (s.queries == 0 || first_key >= keys.end || first_key + kGradTile <= keys.begin) return;
-    // The queries whose windows reach this tile.
-    const auto row_at = [&](int query) {
-      return lesser(greater(query, 0), s.queries) * p.group_size;
-    };
-    const int nearest = first_key - s.past;
-    const int begin = p.mask.right < kMaxPosition ? nearest - p.mask.right : 0;
-    const int end = p.mask.left < kMaxPosition ? nearest + kGradTile - 1 + p.mask.left : s.queries;
-    Kernel{p, grads, shared, s, kv_head}.run(first_key, row_at(begin), row_at(end), keys);
+    if (s.queries == 0 || first_key >= keys.end || first_key + kTile <= keys.begin) return;
+    const KeyRange queries = queries_that_see(p, s, {first_key, first_key + kTile});
+    const KeyRange rows{queries.begin * p.group_size, queries.end * p.group_size};
+    Kernel{p, grads, shared, s, kv_head, has_two_stages}.run(first_key, rows, keys);
   } else {
-    const WorkIndex item = work_index(work, blockIdx.x, work.counters->tiles);
-    if (item.kv_head >= p.kv_heads) return;
-    const RowTile tile = work.tiles[item.tile];
-    Kernel{p, grads, shared, tile.sequence, item.kv_head}.run(tile.first_row, tile.keys.begin,
-                                                              tile.keys.end, tile.keys);
+    const WorkTile tile = work_tile(work, blockIdx.x, work.counters->tiles);
+    if (tile.kv_head >= p.kv_heads) return;
+    Kernel{p, grads, shared, tile.sequence, tile.kv_head, has_two_stages}.run(tile.first_row,
+                                                                              tile.keys, tile.keys);
   }
 }
 
 template <class Gemm>
-void launch_backward_on(const Params& p, const WorkList& work, const Gradients& grads,
-                        const Context& on) {
+void launch_on(const Params& p, const WorkList& work, const Gradients& grads, const Context& on) {
+  const int stages = stages_for(p, on.device);
   with_type(p.format, [&](auto type) {
-    with_head_dim(p, [&](auto width) {
-      constexpr int kHeadDim = decltype(width)::value;
+    with_constant<64, 128, 256>(padded_head_dim(widest(p)), [&](auto head_dim) {
+      constexpr int kHeadDim = head_dim.value;
       const auto find = [&](auto wanted, int tiles) {
-        using Kernel = Backward<decltype(type), Gemm, kHeadDim, decltype(wanted)::value>;
-        launch(backward_kernel<Kernel>,
-               {dim3(tiles * p.kv_heads), kGradThreads, kSmemBytes<typename Kernel::Shared>}, on, p,
-               work, grads);
+        launch(backward_kernel<Backward<decltype(type), Gemm, kHeadDim, wanted.value>>,
+               {dim3(tiles * p.kv_heads), kThreads, smem_bytes(kHeadDim, stages)}, on, p, work,
+               grads, stages);
       };
       const int key_tiles = p.lengths.batch * grads.key_tiles;
       if constexpr (kHeadDim <= 128) {
@@ -262,9 +237,4 @@ void launch_backward_on(const Params& p, const WorkList& work, const Gradients& 
   });
 }
 
-void launch_backward_sm80(const Params& p, const WorkList& work, const Gradients& grads,
-                          const Context& on);
-void launch_backward_sm90(const Params& p, const WorkList& work, const Gradients& grads,
-                          const Context& on);
-
-}  // namespace ortops::cuda
+}  // namespace ortops::cuda::backward

@@ -1,9 +1,11 @@
-// The steps around the backward kernels, and the generic one for fp32 and odd sizes.
+// The steps around the backward kernels: the rows' statistics before them, and rounding after.
 
-#include "cuda/backward/kernel.cuh"
+#include "cuda/backward/gradients.cuh"
 
 namespace ortops::cuda {
 namespace {
+
+using namespace backward;
 
 // A warp for each query head.
 __global__ void preprocess_kernel(const __grid_constant__ Params p, const void* output_grad,
@@ -26,89 +28,6 @@ __global__ void preprocess_kernel(const __grid_constant__ Params p, const void* 
   }
 }
 
-// A warp for each tile of rows, a lane for each channel; one key at a time.
-__global__ void __launch_bounds__(32)
-    backward_generic_kernel(const __grid_constant__ Params p, const __grid_constant__ WorkList work,
-                            const __grid_constant__ Gradients grads) {
-  constexpr int kRows = kGenericRows;
-  extern __shared__ float grad_shared[];
-  ptx::begin_kernel();
-  const WorkIndex item = work_index(work, blockIdx.x, work.counters->tiles);
-  const int kv_head = item.kv_head;
-  if (kv_head >= p.kv_heads) return;
-  const RowTile tile = work.tiles[item.tile];
-  const int lane = threadIdx.x, width = p.head_size, value_width = p.value_size;
-  float *queries = grad_shared, *query_grads = queries + kRows * width,
-        *output_grads = query_grads + kRows * width;
-  const auto row_at = [&](int r) {
-    const RowPlace place = place_of(p, kv_head, tile.first_row + r);
-    return int64_t{tile.sequence.first_token + place.query} * p.heads + place.head;
-  };
-
-  RowStats stats[kRows];
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) stats[r] = r < tile.rows ? grads.stats[row_at(r)] : RowStats{};
-  for (int r = 0; r < kRows; ++r) {
-    for (int c = lane; c < width; c += 32) {
-      queries[r * width + c] =
-          r < tile.rows ? load_float(p.format, p.query.data, row_at(r) * width + c) : 0.f;
-      query_grads[r * width + c] = 0.f;
-    }
-    for (int c = lane; c < value_width; c += 32) {
-      output_grads[r * value_width + c] =
-          r < tile.rows ? load_float(p.format, grads.output, row_at(r) * value_width + c) : 0.f;
-    }
-  }
-
-  for (int key = tile.keys.begin; key < tile.keys.end; ++key) {
-    const int slot = slot_of(p, tile.sequence, key);
-    if (slot == kNoSlot) continue;
-    float dots[kRows] = {}, output_dots[kRows] = {};
-    const auto multiply = [&](float (&sums)[kRows], const Cache& cache, const float* rows) {
-      for (int c = lane; c < cache.width; c += 32) {
-        const float x = cache.read(slot, kv_head, c);
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) sums[r] += x * rows[r * cache.width + c];
-      }
-    };
-    multiply(dots, p.key, queries);
-    multiply(output_dots, p.value, output_grads);
-
-    float2 results[kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const float dot = lane_sum(dots[r]),
-                  capped = p.softcap > 0.f ? tanhf(dot * p.scale / p.softcap) : 0.f;
-      const bool visible = stats[r].begin <= key && key < stats[r].end;
-      results[r] = probability_and_ds(p, stats[r], visible, dot, lane_sum(output_dots[r]), capped);
-    }
-    const int64_t row = int64_t{slot} * p.kv_heads + kv_head;
-    for (int c = lane; c < width; c += 32) {
-      const float x = p.key.read(slot, kv_head, c);
-      float sum = 0.f;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        query_grads[r * width + c] += results[r].y * x;
-        sum += results[r].y * queries[r * width + c];
-      }
-      atomicAdd(grads.key + row * width + c, sum * p.scale);
-    }
-    for (int c = lane; c < value_width; c += 32) {
-      float sum = 0.f;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) sum += results[r].x * output_grads[r * value_width + c];
-      atomicAdd(grads.value + row * value_width + c, sum * p.output_scale);
-    }
-  }
-
-  for (int r = 0; r < tile.rows; ++r) {
-    for (int c = lane; c < width; c += 32) {
-      store_float(p.format, grads.query, row_at(r) * width + c,
-                  query_grads[r * width + c] * p.scale);
-    }
-  }
-}
-
 __global__ void round_kernel(const float* sums, Format format, void* target, int64_t count) {
   ptx::begin_kernel();
 #pragma unroll 4
@@ -116,8 +35,8 @@ __global__ void round_kernel(const float* sums, Format format, void* target, int
     store_float(format, target, i, sums[i]);
 }
 
-void accumulate(const Params& p, const Plan& plan, Gradients grads, const Context& on) {
-  // To the kernel that lists tiles and clears unowned rows, dQ is the output.
+void accumulate(const Params& p, const PrefillPlan& plan, Gradients grads, const Context& on) {
+  // To the kernel that lists tiles and fills unowned rows, dQ is the output.
   Params listing = p;
   listing.output = grads.query;
   listing.value_size = p.head_size;
@@ -129,22 +48,18 @@ void accumulate(const Params& p, const Plan& plan, Gradients grads, const Contex
   RowStats* stats = on.scratch<RowStats>(rows);
   launch(preprocess_kernel, cover(rows * 32, on), on, p, grads.output, stats);
   grads.stats = stats;
-  grads.key_tiles = ceil_div(p.max_keys, kGradTile);
+  grads.key_tiles = ceil_div(p.max_keys, kTile);
 
 #ifdef ORTOPS_WITH_SM90
-  if (plan.prefill == PrefillKernel::kSm90) launch_backward_sm90(p, work, grads, on);
+  if (plan.kernel == PrefillKernel::kSm90) launch_sm90(p, work, grads, on);
 #endif
-  if (plan.prefill == PrefillKernel::kSm80) launch_backward_sm80(p, work, grads, on);
-  if (plan.prefill == PrefillKernel::kGeneric) {
-    const int bytes = kGenericRows * (2 * p.head_size + p.value_size) * sizeof(float);
-    launch(backward_generic_kernel, {dim3(work.max_tiles * p.kv_heads), 32, bytes}, on, p, work,
-           grads);
-  }
+  if (plan.kernel == PrefillKernel::kSm80) launch_sm80(p, work, grads, on);
+  if (plan.kernel == PrefillKernel::kGeneric) backward::launch_generic(p, work, grads, on);
 }
 
 }  // namespace
 
-void launch_backward(const GradProblem& problem, const Plan& plan, const Context& on) {
+void launch_backward(const GradProblem& problem, const PrefillPlan& plan, const Context& on) {
   const Params p(problem.forward);
   const int64_t cache_rows = int64_t{p.paging.slots} * p.kv_heads;
   const auto zeroed_sums = [&](void* gradient, int width) {
@@ -156,9 +71,9 @@ void launch_backward(const GradProblem& problem, const Plan& plan, const Context
     }
     return sums;
   };
-  const Gradients grads{problem.output_grad, problem.query_grad,
-                        zeroed_sums(problem.key_grad, p.head_size),
-                        zeroed_sums(problem.value_grad, p.value_size)};
+  const backward::Gradients grads{problem.output_grad, problem.query_grad,
+                                  zeroed_sums(problem.key_grad, p.head_size),
+                                  zeroed_sums(problem.value_grad, p.value_size)};
   if (p.lengths.tokens > 0) accumulate(p, plan, grads, on);
 
   const auto round = [&](const float* sums, void* gradient, int width) {

@@ -1,22 +1,23 @@
+// The backward kernel on mma.sync.
+
 #include "cuda/backward/kernel.cuh"
 #include "cuda/common/gemm_sm80.cuh"
 
-namespace ortops::cuda {
+namespace ortops::cuda::backward {
 namespace {
 
 struct WarpGemm {
   ORTOPS_DEVICE static void publish() { __syncthreads(); }
 
   template <class T, class Operand>
-  ORTOPS_DEVICE static void transposed(float (&c)[1][kGradTile / 8][4], const Operand& a,
-                                       const Operand& b) {
+  ORTOPS_DEVICE static void qk(float (&c)[1][kTile / 8][4], const Operand& a, const Operand& b) {
 #pragma unroll
-    for (int e = 0; e < kGradTile / 2; ++e) c[0][e / 4][e % 4] = 0.f;
+    for (int e = 0; e < kTile / 2; ++e) c[0][e / 4][e % 4] = 0.f;
     gemm_qk<T>(c, a, threadIdx.x / 32 * 16, b);
   }
 
-  template <class T, class Sum, class Probabilities, class Operand>
-  ORTOPS_DEVICE static void plain(Sum& c, const Probabilities& a, const Operand& b) {
+  template <class T, class Sum, class Left, class Operand>
+  ORTOPS_DEVICE static void pv(Sum& c, const Left& a, const Operand& b) {
     gemm_pv<T>(c, a, b);
   }
 
@@ -26,9 +27,8 @@ struct WarpGemm {
 
 }  // namespace
 
-void launch_backward_sm80(const Params& p, const WorkList& work, const Gradients& grads,
-                          const Context& on) {
-  launch_backward_on<WarpGemm>(p, work, grads, on);
+void launch_sm80(const Params& p, const WorkList& work, const Gradients& grads, const Context& on) {
+  launch_on<WarpGemm>(p, work, grads, on);
 }
 
-}  // namespace ortops::cuda
+}  // namespace ortops::cuda::backward

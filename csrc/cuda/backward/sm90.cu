@@ -1,8 +1,10 @@
+// The backward kernel on wgmma.
+
 #include "cuda/backward/kernel.cuh"
 #include "cuda/common/gemm_sm90.cuh"
 #include "cuda/ptx/tma.cuh"
 
-namespace ortops::cuda {
+namespace ortops::cuda::backward {
 namespace {
 
 struct WarpgroupGemm {
@@ -12,14 +14,13 @@ struct WarpgroupGemm {
   }
 
   template <class T, class Operand>
-  ORTOPS_DEVICE static void transposed(float (&c)[1][kGradTile / 8][4], const Operand& a,
-                                       const Operand& b) {
+  ORTOPS_DEVICE static void qk(float (&c)[1][kTile / 8][4], const Operand& a, const Operand& b) {
     issue_qk<T>(c[0], a, 0, b);
   }
 
-  template <class T, class Sum, class Probabilities, class Operand>
-  ORTOPS_DEVICE static void plain(Sum& c, const Probabilities& a, const Operand& b) {
-    issue_pv<T>(c[0], a[0], b);
+  template <class T, class Sum, class Left, class Operand>
+  ORTOPS_DEVICE static void pv(Sum& c, const Left& a, const Operand& b) {
+    issue_pv(c[0], a[0].steps, b);
   }
 
   template <class Sum>
@@ -32,9 +33,8 @@ struct WarpgroupGemm {
 
 }  // namespace
 
-void launch_backward_sm90(const Params& p, const WorkList& work, const Gradients& grads,
-                          const Context& on) {
-  launch_backward_on<WarpgroupGemm>(p, work, grads, on);
+void launch_sm90(const Params& p, const WorkList& work, const Gradients& grads, const Context& on) {
+  launch_on<WarpgroupGemm>(p, work, grads, on);
 }
 
-}  // namespace ortops::cuda
+}  // namespace ortops::cuda::backward

@@ -77,15 +77,33 @@ ORTOPS_DEVICE Chunk make_chunk(Value value) {
   return chunk;
 }
 
-// `index` counts 16-bit elements.
-ORTOPS_DEVICE Chunk load_chunk(const void* array, int64_t index, bool valid) {
-  uint4 bits{};
+// Four values as float8 codes, which saturate.
+ORTOPS_DEVICE uint32_t pack_float8(float2 low, float2 high,
+                                   __nv_fp8_interpretation_t kind = __NV_E4M3) {
+  return __nv_cvt_float2_to_fp8x2(low, __NV_SATFINITE, kind) |
+         uint32_t{__nv_cvt_float2_to_fp8x2(high, __NV_SATFINITE, kind)} << 16;
+}
+
+// `index` counts 16-bit elements. Without `valid` it reads nothing, and each word is `fill`.
+ORTOPS_DEVICE Chunk load_chunk(const void* array, int64_t index, bool valid, uint32_t fill = 0) {
+  uint4 bits{fill, fill, fill, fill};
   if (valid) bits = *reinterpret_cast<const uint4*>(static_cast<const Half*>(array) + index);
   return {{bits.x, bits.y, bits.z, bits.w}};
 }
 
 ORTOPS_DEVICE void store_chunk(void* target, const Chunk& chunk) {
   *static_cast<uint4*>(target) = {chunk.pairs[0], chunk.pairs[1], chunk.pairs[2], chunk.pairs[3]};
+}
+
+// Stores eight channels as T, the first four at target(0). As floats, the others go to target(1).
+template <class T, class Target>
+ORTOPS_DEVICE void store_channels(const float (&x)[8], Target target) {
+  if constexpr (sizeof(T) == 2) {
+    store_chunk(target(0), make_chunk<T>([&](int i) { return x[i]; }));
+  } else {
+    *reinterpret_cast<float4*>(target(0)) = {x[0], x[1], x[2], x[3]};
+    *reinterpret_cast<float4*>(target(1)) = {x[4], x[5], x[6], x[7]};
+  }
 }
 
 // Eight codes of 8 or 4 bits.

@@ -1,64 +1,46 @@
 // Norm and rotary with 16-byte accesses. A lane holds two chunks of a head, chosen so that
-// they turn with each other and no value crosses lanes.
+// they rotate with each other and no value crosses lanes.
 #pragma once
 
 #include "cuda/common/chunk.cuh"
-#include "cuda/plan.h"
+#include "cuda/operands.h"
+#include "cuda/params.h"
 
 namespace ortops::cuda {
 
 constexpr int kPartWidth = 16;
 
-// The parts of a padded head. `decode` and `prepare` must agree on them, or a key's norm would be
-// summed in two orders. A latent head is wider than any bucket.
-ORTOPS_SHARED constexpr int parts_of(int width) {
-  int parts = padded_head_dim(width) / kPartWidth;
-  while (parts * kPartWidth < width) parts *= 2;
-  return parts;
+// The parts of a padded head. The kernels that append must agree on them, or a key's norm would be
+// summed in two orders.
+ORTOPS_SHARED constexpr int parts_of(int head_size) {
+  return padded_head_dim(head_size) / kPartWidth;
 }
 
-// A lane's part of a head; for angles, the cosines and sines of its eight pairs.
+// A lane's part of a head; for `cos_sin`, the cosines and sines of its eight pairs.
 struct HeadPart {
   Chunk chunks[2];
 };
 
-// Where a part lies in memory. A chunk past the head's width is not real, and loads as zeros.
-struct PartSource {
-  const Half* chunks[2];
-  bool is_real[2];
-
-  ORTOPS_DEVICE HeadPart load() const {
-    return {{load_chunk(chunks[0], 0, is_real[0]), load_chunk(chunks[1], 0, is_real[1])}};
-  }
-
-  ORTOPS_DEVICE void prefetch() const {
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      if (is_real[c]) ptx::prefetch_line(chunks[c]);
-    }
-  }
-};
-
-// A token's row of the rotary tables on each axis, or -1.
+// A token's row of the rotary tables on each axis, or -1 if it has none.
 struct TableRows {
   int of[kMostAxes] = {-1, -1, -1};
 
   // The ids are used up inside the branch. Otherwise the wait for them, which is also a wait for
   // other loads, would stand in the path without ids too.
-  ORTOPS_DEVICE TableRows(const Problem& p, const Sequence& s, int query, bool valid) {
+  ORTOPS_DEVICE TableRows(const Problem& p, QuerySource source, bool valid = true) {
     if (!p.rotary.position_ids) {
-      if (valid) of[0] = rotary_row(p, s, query, 0);
+      if (valid) of[0] = source.position;
       return;
     }
+    const int token = valid ? source.token : 0;
+    valid &= is_table_row(p, token);
 #pragma unroll
-    for (int axis = 0; axis < kMostAxes; ++axis) {
-      const int row = position_id(p, valid ? s.first_token + query : 0, axis);
-      of[axis] = valid & (unsigned(row) < p.rotary.rows) ? row : -1;
-    }
+    for (int axis = 0; axis < kMostAxes; ++axis)
+      of[axis] = valid ? position_id(p, token, axis) : -1;
   }
 };
 
-// The channels of one of a head's `parts`. The first parts are those that turn. The others take
+// The channels of one of a head's `parts`. The first parts are those that rotate. The others take
 // one chunk from each half of the rest, so that an access by neighbouring lanes leaves no gaps.
 class HeadLayout {
  public:
@@ -68,21 +50,21 @@ class HeadLayout {
     rotates_ = column_ < pairs;
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      const int turning = rotary.interleaved ? 2 * column_ + 8 * c : column_ + c * pairs;
+      const int rotated = rotary.interleaved ? 2 * column_ + 8 * c : column_ + c * pairs;
       const int rest = column_ - pairs + c * (parts * 8 - pairs);
       channels_[c] =
-          rotates_ ? rotary.offset + turning : rest + (rest < rotary.offset ? 0 : 2 * pairs);
+          rotates_ ? rotary.offset + rotated : rest + (rest < rotary.offset ? 0 : 2 * pairs);
     }
   }
 
   ORTOPS_DEVICE int channel(int c) const { return channels_[c]; }
   ORTOPS_DEVICE int parts() const { return parts_; }
-  ORTOPS_DEVICE bool turns() const { return rotates_; }
 
-  ORTOPS_DEVICE PartSource locate(const void* array, int64_t head, int width) const {
+  // `head` counts elements. Channels from `width` on are zeros.
+  ORTOPS_DEVICE HeadPart load(const void* array, int64_t head, int width) const {
     const Half* first = ptx::summed(static_cast<const Half*>(array) + head);
-    return {{first + channels_[0], first + channels_[1]},
-            {channels_[0] < width, channels_[1] < width}};
+    return {{load_chunk(first, channels_[0], channels_[0] < width),
+             load_chunk(first, channels_[1], channels_[1] < width)}};
   }
 
  protected:
@@ -98,15 +80,15 @@ class HeadTransform : public HeadLayout {
       : HeadLayout(layout),
         p_(p),
         norm_(norm),
-        weight_(locate(norm.weight, 0, norm.weight ? p.head_size : 0).load()) {}
+        weight_(load(norm.weight, 0, norm.weight ? p.head_size : 0)) {}
 
   ORTOPS_DEVICE HeadTransform(const Problem& p, const Norm& norm, int part, int parts)
       : HeadTransform(p, norm, HeadLayout(p.rotary, part, parts)) {}
 
-  // A negative row gives zeros.
+  // A negative row gives NaN, which a bad position id so passes on to its token's output.
   ORTOPS_DEVICE HeadPart cos_sin(int row) const {
     const int64_t index = int64_t{row} * p_.rotary.pairs + column_;
-    return {{load_chunk(p_.rotary.cos, index, rotates_ && row >= 0),
+    return {{load_chunk(p_.rotary.cos, index, rotates_ && row >= 0, ~0u),
              load_chunk(p_.rotary.sin, index, rotates_ && row >= 0)}};
   }
 
@@ -131,33 +113,28 @@ class HeadTransform : public HeadLayout {
     return merged;
   }
 
-  // Of a head that has kCount parts in each of `lanes` lanes. own[j] transforms part(j).
-  template <int kCount, class Part>
-  ORTOPS_DEVICE static void normalize(const HeadTransform* own, int lanes, Part part) {
-    float squares = -0.f;  // unlike 0, it costs no addition
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) squares += squares_of(part(j));
-    const float inverse = rsqrtf(lane_sum(squares, 1, lanes) * ptx::reciprocal(own->p_.head_size) +
-                                 own->norm_.epsilon);
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) own[j].scale(part(j), inverse);
-  }
-
-  // Of a head that has one part in each lane, if there is a norm.
   ORTOPS_DEVICE void normalize(HeadPart& x) const {
-    if (norm_.weight) normalize<1>(this, parts_, [&](int) -> HeadPart& { return x; });
+    if (!norm_.weight) return;
+    float squares = 0.f;
+#pragma unroll
+    for (int i = 0; i < kPartWidth; ++i) squares += at(x, i) * at(x, i);
+    const float inverse =
+        rsqrtf(lane_sum(squares, 1, parts_) * ptx::reciprocal(p_.head_size) + norm_.epsilon);
+    const float shift = norm_.shift * inverse;
+    const auto normed = [&](int i) { return at(x, i) * (at(weight_, i) * inverse + shift); };
+    x = {{make_chunk<T>(normed), make_chunk<T>([&](int i) { return normed(8 + i); })}};
   }
 
-  // The heads are of one token, or each of its own. Together they cost one branch.
-  template <int kCount, int kTokens>
-  ORTOPS_DEVICE void rotate(HeadPart (&heads)[kCount], const HeadPart (&cos_sin)[kTokens]) const {
+  // Several heads together cost one branch.
+  template <int kCount>
+  ORTOPS_DEVICE void rotate(HeadPart (&heads)[kCount], const HeadPart (&cos_sin)[kCount]) const {
     if (!rotates_) return;
     if (p_.rotary.interleaved) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) turn<true>(heads[i], cos_sin[i % kTokens]);
+      for (int i = 0; i < kCount; ++i) rotate_part<true>(heads[i], cos_sin[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) turn<false>(heads[i], cos_sin[i % kTokens]);
+      for (int i = 0; i < kCount; ++i) rotate_part<false>(heads[i], cos_sin[i]);
     }
   }
 
@@ -172,26 +149,9 @@ class HeadTransform : public HeadLayout {
     return channel_of<T>(part.chunks[i / 8], i % 8);
   }
 
-  template <class Value>
-  ORTOPS_DEVICE static HeadPart make_part(Value value) {
-    return {{make_chunk<T>(value), make_chunk<T>([&](int i) { return value(8 + i); })}};
-  }
-
-  ORTOPS_DEVICE static float squares_of(const HeadPart& x) {
-    float sum = 0.f;
-#pragma unroll
-    for (int i = 0; i < kPartWidth; ++i) sum += at(x, i) * at(x, i);
-    return sum;
-  }
-
-  ORTOPS_DEVICE void scale(HeadPart& x, float inverse) const {
-    const float shift = norm_.shift * inverse;
-    x = make_part([&](int i) { return at(x, i) * (at(weight_, i) * inverse + shift); });
-  }
-
   // In T, with each product rounded, so that the result has the bits of an unfused model's.
   template <bool kInterleaved>
-  ORTOPS_DEVICE static void turn(HeadPart& x, const HeadPart& cos_sin) {
+  ORTOPS_DEVICE static void rotate_part(HeadPart& x, const HeadPart& cos_sin) {
     constexpr uint32_t kLowSign = 0x8000;
     const auto& [cos, sin] = cos_sin.chunks;
 #pragma unroll

@@ -1,4 +1,5 @@
-// A ring of buffers between producers and consumers on Hopper. Uses are numbered from 0.
+// A ring of buffers between producers and consumers on Hopper. Each side counts the stages that it
+// has passed. That count, the pipeline state, gives both a buffer and its barriers' phase.
 #pragma once
 
 #include "cuda/common/warp.cuh"
@@ -10,10 +11,10 @@ template <class Buffer, int kStages>
 struct Stages {
   Buffer buffers[kStages];
 
-  ORTOPS_DEVICE Buffer& operator[](unsigned use) { return buffers[use % kStages]; }
+  ORTOPS_DEVICE Buffer& operator[](unsigned state) { return buffers[state % kStages]; }
 };
 
-// kReaders lanes of each consuming warp touch a buffer, and each of those releases it.
+// kReaders lanes of each consuming warp read a buffer, and each of those releases it.
 template <int kStages, int kReaders>
 class Pipeline {
  public:
@@ -22,16 +23,18 @@ class Pipeline {
     for (ptx::Barrier& barrier : empty_) barrier.init(consumer_warps * kReaders);
   }
 
-  ORTOPS_DEVICE ptx::Barrier& full_barrier(unsigned use) { return full_[use % kStages]; }
-  ORTOPS_DEVICE void consumer_wait(unsigned use) { full_barrier(use).wait(use / kStages); }
-  ORTOPS_DEVICE void producer_acquire(unsigned use) {
-    empty_[use % kStages].wait(use / kStages - 1);
+  ORTOPS_DEVICE void producer_acquire(unsigned state) {
+    empty_[state % kStages].wait(state / kStages - 1);
   }
 
-  // One warp may stand in for several that skip this use.
-  ORTOPS_DEVICE void release(unsigned use, int warps = 1) {
+  // The producer, or TMA for it, arrives here when the buffer is filled.
+  ORTOPS_DEVICE ptx::Barrier& full_barrier(unsigned state) { return full_[state % kStages]; }
+
+  ORTOPS_DEVICE void consumer_wait(unsigned state) { full_barrier(state).wait(state / kStages); }
+
+  ORTOPS_DEVICE void consumer_release(unsigned state) {
     __syncwarp();
-    if (lane_index() < warps * kReaders) empty_[use % kStages].arrive();
+    if (lane_index() < kReaders) empty_[state % kStages].arrive();
   }
 
  private:

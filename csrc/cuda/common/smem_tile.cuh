@@ -1,20 +1,22 @@
-// Wide tiles in shared memory.
+// Tiles in shared memory.
 //
-// A tile is slabs of 64 channels. In a slab each row is 128 bytes, with its chunks swizzled by the
-// row: the layout that TMA writes and wgmma reads, and free of conflicts for ldmatrix.
+// A tile is a row of slabs. In a slab each row has 128 bytes, and its 16-byte chunks are swizzled
+// by the row. That is what TMA writes and wgmma reads, and ldmatrix meets no bank conflicts in it.
 #pragma once
 
 #include "cuda/common/chunk.cuh"
+#include "cuda/device.h"
 
 namespace ortops::cuda {
 
-constexpr int kSlabWidth = 64;
 constexpr int kSlabRowBytes = 128;
 
-template <int kRows, int kHeadDim>
-struct alignas(1024) Tile {
-  static constexpr int kSlabs = kHeadDim / kSlabWidth;
+template <class T, int kRows, int kColumns>
+struct alignas(kTileAlignment) Tile {
+  static constexpr int kSlabColumns = kSlabRowBytes / sizeof(T);
+  static constexpr int kSlabs = kColumns / kSlabColumns;
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+  static constexpr int kSteps = kSlabs * 4;  // an MMA takes 32 bytes of each row
 
   uint8_t bytes[kSlabs * kSlabBytes];
 
@@ -22,7 +24,7 @@ struct alignas(1024) Tile {
     return (chunk >> 3) * kSlabBytes + row * kSlabRowBytes + ((chunk ^ row) & 7) * 16;
   }
 
-  // Of channels 16k.. in row 0, before the swizzle, which wgmma applies itself.
+  // Of step k in row 0, before the swizzle, which wgmma applies itself.
   ORTOPS_DEVICE static constexpr int step_offset(int k) { return k / 4 * kSlabBytes + k % 4 * 32; }
 
   ORTOPS_DEVICE uint8_t* at(int row, int chunk) { return bytes + offset(row, chunk); }
@@ -36,15 +38,13 @@ struct alignas(1024) Tile {
   ORTOPS_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
 };
 
-// Swizzles go by address bits, so tiles need an alignment that dynamic shared memory lacks.
-template <class Storage>
+// Dynamic shared memory, aligned for tiles. kBytes is what the kernel's config asks for.
+template <class Storage, int kBytes>
 ORTOPS_DEVICE Storage& shared_storage() {
+  static_assert(sizeof(Storage) + kTileAlignment <= kBytes);
   alignas(16) extern __shared__ uint8_t unaligned_shared[];
-  const uint32_t gap = -ptx::shared_address(unaligned_shared) % alignof(Storage);
+  const uint32_t gap = -ptx::shared_address(unaligned_shared) % kTileAlignment;
   return *reinterpret_cast<Storage*>(unaligned_shared + gap);
 }
-
-template <class Storage>
-constexpr int kSmemBytes = sizeof(Storage) + alignof(Storage) - 16;
 
 }  // namespace ortops::cuda

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "cuda/common/softmax.cuh"
+#include "cuda/common/mask.cuh"
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/tma.cuh"
 
@@ -16,15 +16,17 @@ struct CacheMap {
   bool paged;  // otherwise a sequence's slots are consecutive
 };
 
-inline CacheMap map_cache(const Problem& p, const Cache& cache, int scratch_slots, int tile_keys) {
+// With `scratch_slots`, the cache is a scratch copy of that size.
+template <class T>
+CacheMap map_cache(const Problem& p, const Cache& cache, int scratch_slots, int tile_keys) {
   CacheMap result{};
   result.paged = !scratch_slots && p.lengths.layout == Layout::kPaged;
   result.box_rows = result.paged ? std::gcd<int>(p.paging.block_size, tile_keys) : tile_keys;
   // A dense cache's heads overlap its slots, and the last head must end with the buffer.
   const int64_t overlap = (p.kv_heads - 1) * cache.head_stride / cache.slot_stride;
   const int64_t slots = scratch_slots ? scratch_slots : p.paging.slots - overlap;
-  result.map = make_map(cache.data, cache.width, {slots, cache.slot_stride, result.box_rows},
-                        {p.kv_heads, cache.head_stride, 1});
+  result.map = make_map<T>(cache.data, cache.width, {slots, cache.slot_stride, result.box_rows},
+                           {p.kv_heads, cache.head_stride, 1});
   return result;
 }
 
@@ -39,7 +41,7 @@ class TmaLoad {
     const int key = first_key + lane_index() * cache.box_rows;
     const bool has_box = lane_index() * cache.box_rows < kKeys;
     slot_ = first_slot + key;
-    // Staged keys come from blocks that may be unmapped.
+    // Keys in a scratch copy come from blocks that may be unmapped.
     bool has_gaps = p.lengths.layout == Layout::kPaged;
     if (cache.paged) {
       const bool wanted = has_box && key < in_use.end;
@@ -66,8 +68,9 @@ class TmaLoad {
   }
 
   // Counts as one arrival at `landed`.
-  template <bool kReadOnce = false, int kHeadDim>
-  ORTOPS_DEVICE void start(Tile<kKeys, kHeadDim>& tile, int head, ptx::Barrier& landed) const {
+  template <bool kReadOnce = false, class T, int kColumns>
+  ORTOPS_DEVICE void start(Tile<T, kKeys, kColumns>& tile, int head, int first_column,
+                           ptx::Barrier& landed) const {
     if (lane_index() == 0) landed.arrive_expecting(sizeof(tile));
     __syncwarp();
     const int row = lane_index() * cache_.box_rows;
@@ -75,7 +78,8 @@ class TmaLoad {
 #pragma unroll
       for (int slab = 0; slab < tile.kSlabs; ++slab) {
         ptx::tma_load<kReadOnce>(tile.address() + slab * tile.kSlabBytes + row * kSlabRowBytes,
-                                 cache_.map, slab * kSlabWidth, slot_, head, landed);
+                                 cache_.map, first_column + slab * tile.kSlabColumns, slot_, head,
+                                 landed);
       }
     }
     __syncwarp();
@@ -90,13 +94,15 @@ class TmaLoad {
 
 // TMA brings hidden rows too, and a weight of 0 would not stop a NaN in them. Each
 // calling warp takes the slabs from `first_slab` on, `slab_step` apart.
-template <int kKeys, int kHeadDim>
-ORTOPS_DEVICE void zero_hidden_rows(Tile<kKeys, kHeadDim>& tile, const KeyBits<kKeys>& visible,
+template <class T, int kKeys, int kColumns>
+ORTOPS_DEVICE void zero_hidden_rows(Tile<T, kKeys, kColumns>& tile, const KeyBits<kKeys>& visible,
                                     int first_slab = 0, int slab_step = 1) {
+  const int lane =
+      ptx::keep(lane_index()) % 32;  // or a producer would hoist and spill the addresses
 #pragma unroll
   for (int w = 0; w < KeyBits<kKeys>::kWords; ++w) {
-    const int row = w * 32 + lane_index();
-    if (row >= kKeys || visible.words[w] >> lane_index() & 1) continue;
+    const int row = w * 32 + lane;
+    if (row >= kKeys || visible.words[w] >> lane & 1) continue;
 #pragma unroll 1
     for (int slab = first_slab; slab < tile.kSlabs; slab += slab_step) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Sums and maxima across lanes and blocks.
+// Sums, maxima and exchanges across lanes and blocks.
 #pragma once
 
 #include "cuda/ptx/sm80.cuh"
@@ -28,6 +28,20 @@ ORTOPS_DEVICE float lane_max(float x, int first = 1, int end = 32) {
     if (first <= bit && bit < end) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, bit));
   }
   return x;
+}
+
+// Word j of lane t changes places with word t of lane j, in each group of four lanes. That turns an
+// MMA accumulator's pairs of columns into 16 consecutive bytes for each lane, and back.
+ORTOPS_DEVICE void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int e = 0; e < 4; ++e) {
+    const int bit = 1 + e / 2, first = e % 2 * (3 - bit);
+    const bool is_upper = lane_index() & bit;
+    uint32_t &low = words[first], &high = words[first + bit];
+    const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? low : high, bit);
+    low = is_upper ? received : low;
+    high = is_upper ? high : received;
+  }
 }
 
 struct Scan {

@@ -1,9 +1,10 @@
-// Finishes the units that a split kernel cut. Each block that had a piece of a unit merges an equal
-// part of its rows, over all pieces and always in the same order.
+// Finishes the units that a decode kernel cut. Each block that had a split of a unit merges an
+// equal part of its rows, over all splits and always in the same order.
 
 #include <algorithm>
 
-#include "cuda/decode/scheduler.cuh"
+#include "cuda/decode/config.h"
+#include "cuda/decode/state.cuh"
 
 namespace ortops::cuda {
 namespace {
@@ -18,9 +19,9 @@ struct Part {
   int begin, end;  // state slices, counted along the rows
 };
 
-ORTOPS_DEVICE Part part_of(const KeySplit& split, const StreamKRange& line, int row_slices) {
-  const int first_team = line.team_at(split.unit_start);
-  const int splits = line.team_at(split.unit_start + split.unit_chunks - 1) - first_team + 1;
+ORTOPS_DEVICE Part part_of(const KeySplit& split, const StreamKRange& range, int row_slices) {
+  const int first_team = range.team_at(split.unit_start);
+  const int splits = range.team_at(split.unit_start + split.unit_chunks - 1) - first_team + 1;
   const int slices = split.tile.rows * row_slices;
   const int each = ceil_div<unsigned>(slices, splits), begin = (blockIdx.y - first_team) * each;
   return {split, first_team, splits, begin, lesser(begin + each, slices)};
@@ -39,7 +40,7 @@ ORTOPS_DEVICE StateSlice<kCount> from_lane(StateSlice<kCount> state, int distanc
 template <int kCount>
 ORTOPS_DEVICE void combine(const Params& p, const SplitPlan& schedule, const Part& part) {
   constexpr int kInFlight = kCount == 4 ? 4 : 2;
-  // Threads to spare share a slice, each with some of the pieces.
+  // Threads to spare share a slice, each with some of the splits.
   int sharers_log2 = 0;
   while (sharers_log2 < 5 && kInFlight << sharers_log2 < part.splits &&
          (part.end - part.begin) << (sharers_log2 + 1) <= static_cast<int>(blockDim.x)) {
@@ -70,8 +71,8 @@ ORTOPS_DEVICE void combine(const Params& p, const SplitPlan& schedule, const Par
   }
 }
 
-// All that needs only the lengths happens while the split kernel is still running: that kernel lets
-// this one start only after the ones before it have ended.
+// All that needs only the lengths happens while the decode kernel is still running: that kernel
+// lets this one start only after the ones before it have ended.
 template <int kCount>
 __global__ void __launch_bounds__(kMostWarps * 32, 1)
     combine_kernel(const __grid_constant__ Params p, const __grid_constant__ SplitPlan schedule) {
@@ -83,14 +84,14 @@ __global__ void __launch_bounds__(kMostWarps * 32, 1)
   ptx::drop_stale_lines();
   if (blockIdx.y >= schedule.teams) {
     const int before = schedule.teams * gridDim.x * blockDim.x;
-    return clear_unowned_outputs(p, thread_in_grid() - before, threads_in_grid() - before);
+    return fill_unowned_outputs(p, thread_in_grid() - before, threads_in_grid() - before);
   }
   int count = 0;
   for (scheduler.start(p, schedule); scheduler.has_split(); scheduler.advance(p, schedule)) {
     if (scheduler.split().is_whole) continue;
     if (threadIdx.x == 0)
       parts[count] =
-          part_of(scheduler.split(), scheduler.line(), (schedule.state_width - 4) / kCount);
+          part_of(scheduler.split(), scheduler.range(), (schedule.state_width - 4) / kCount);
     ++count;
   }
 
@@ -101,9 +102,10 @@ __global__ void __launch_bounds__(kMostWarps * 32, 1)
 
 }  // namespace
 
-void lay_out_split(const Params& p, int chunk_keys, int blocks_per_sm, SplitPlan& schedule,
-                   const Context& on) {
-  const int tile_rows = 1 << schedule.tile_rows_log2;
+SplitPlan make_split_plan(const Params& p, const DecodePlan& plan, const Context& on) {
+  SplitPlan schedule;
+  const int tile_rows = plan.rows, blocks_per_sm = plan.blocks_per_sm;
+  schedule.tile_rows_log2 = __builtin_ctz(tile_rows);
   const int members = p.kv_heads * ceil_div(p.group_size, tile_rows);
   schedule.team_size = kLargestTeam;
   while (members % schedule.team_size) --schedule.team_size;
@@ -116,22 +118,26 @@ void lay_out_split(const Params& p, int chunk_keys, int blocks_per_sm, SplitPlan
     schedule.teams = teams;
     break;
   }
-  schedule.prefetched_keys = kPrefetchedKeys / blocks_per_sm;
-  schedule.chunk_keys_log2 = __builtin_ctz(chunk_keys);
+  const bool is_mla = plan.kernel == DecodeKernel::kMla;
+  schedule.prefetched_keys = is_mla
+                                 ? mla::kStages * mla::kKeys
+                                 : kPrefetchedKeys * 256 / greater(widest(p), 256) / blocks_per_sm;
+  schedule.chunk_keys_log2 = __builtin_ctz(plan.keys);
   schedule.state_width = round_up(p.value_size, 4) + 4;
   schedule.partials = on.scratch<float>(int64_t{2} * schedule.team_size * schedule.teams *
                                         tile_rows * schedule.state_width);
+  return schedule;
 }
 
 void launch_combine(const Params& p, const SplitPlan& schedule, const Context& on) {
   const int rows =
       lesser<int64_t>(1 << schedule.tile_rows_log2, int64_t{p.max_queries} * p.group_size);
   const int warps = std::clamp(rows * p.value_size / 1024, 4, kMostWarps);
-  const int clearing = lesser(ceil_div(p.lengths.tokens, schedule.team_size * warps * 8), 1024);
+  const int filling = lesser(ceil_div(p.lengths.tokens, schedule.team_size * warps * 8), 1024);
   // Wide slices cost fewer instructions for a channel, and narrow ones less time for a thread.
   const bool wide = warps > 4 && p.value_size % 16 == 0;
   launch(wide ? combine_kernel<16> : combine_kernel<4>,
-         {dim3(schedule.team_size, schedule.teams + clearing), warps * 32}, on, p, schedule);
+         {dim3(schedule.team_size, schedule.teams + filling), warps * 32}, on, p, schedule);
 }
 
 }  // namespace ortops::cuda

@@ -1,30 +1,21 @@
-// Any head size and any format, in fp32 on the ordinary cores. It splits keys as the decode kernel
-// does: each warp takes 32 at a time, a lane for each key in the scores and a lane for each channel
-// in the output, so that both read the cache along its rows.
+// The sizes and alignments that no other kernel takes, in fp32 on the ordinary cores. It splits
+// keys as the decode kernel does: each warp takes 32 at a time, a lane for each key in the scores
+// and a lane for each channel in the output, so that both read the cache along its rows.
 
-#include "cuda/decode/scheduler.cuh"
+#include "cuda/decode/config.h"
+#include "cuda/decode/state.cuh"
 
 namespace ortops::cuda {
 namespace {
 
-constexpr int kRows = kGenericRows;
-constexpr int kKeys = 32;
-constexpr int kMostWarps = 4;
+using namespace generic;
 
 struct WarpScratch {
   float keys[kKeys][32 + 1];
   alignas(16) float weights[kKeys][kRows];
 };
 
-// In floats. Q is [channel][row]; each warp then has its scratch and its state.
-struct SharedLayout {
-  int queries, state_width, warp;
-
-  ORTOPS_SHARED explicit SharedLayout(const Problem& p)
-      : queries(ceil_div(p.head_size, 32) * 32 * kRows),
-        state_width(ceil_div(p.value_size, 32) * 32),
-        warp(sizeof(WarpScratch) / sizeof(float) + kRows * (state_width + 4)) {}
-};
+static_assert(sizeof(WarpScratch) == SmemLayout::kScratch * sizeof(float));
 
 // sums[r] += factor * row_values[r]
 ORTOPS_DEVICE void accumulate(float (&sums)[kRows], float factor, const float* row_values) {
@@ -36,29 +27,22 @@ ORTOPS_DEVICE void accumulate(float (&sums)[kRows], float factor, const float* r
 }
 
 // Fills scratch.keys[key][lane] with this lane's channel, and with zeros where there is none.
-template <bool kFloat32, class Read>
-ORTOPS_DEVICE void gather(WarpScratch& scratch, const Cache& cache, int head, int slot, int channel,
-                          int width, Read read) {
-#pragma unroll(kFloat32 ? 16 : 1)
+template <class Read>
+ORTOPS_DEVICE void gather(WarpScratch& scratch, int slot, bool has_channel, Read read) {
+#pragma unroll 2
   for (int key = 0; key < kKeys; ++key) {
     const int from = __shfl_sync(kAllLanes, slot, key);
-    float value = 0.f;
-    if (from != kNoSlot && channel < width) {
-      value =
-          kFloat32 ? reinterpret_cast<const float*>(cache.row(from, head))[channel] : read(from);
-    }
-    scratch.keys[key][lane_index()] = value;
+    scratch.keys[key][lane_index()] = from != kNoSlot && has_channel ? read(from) : 0.f;
   }
   __syncwarp();
 }
 
-template <bool kFloat32>
 ORTOPS_DEVICE void attend(const Params& p, const SplitPlan& schedule, const KeySplit& split,
                           float* shared) {
-  const SharedLayout layout(p);
+  const SmemLayout layout(p);
   const RowTile& tile = split.tile;
   const Sequence& s = tile.sequence;
-  const int lane = lane_index(), warps = blockDim.x / 32, head = split.kv_head;
+  const int lane = lane_index(), warps = blockDim.x / 32, head = tile.kv_head;
   float* const queries = shared;
   auto& scratch =
       *reinterpret_cast<WarpScratch*>(shared + layout.queries + warp_index() * layout.warp);
@@ -79,16 +63,15 @@ ORTOPS_DEVICE void attend(const Params& p, const SplitPlan& schedule, const KeyS
   for (int r = 0; r < kRows; ++r) max[r] = -INFINITY, sum[r] = 0.f;
   __syncthreads();
 
-  for (int first_key = (tile.keys.begin & -kKeys) + warp_index() * kKeys; first_key < tile.keys.end;
-       first_key += warps * kKeys) {
-    const int key = first_key + lane;
+  for (auto block = KeyBlocks(tile.keys, kKeys).interleaved(warp_index(), warps); block; ++block) {
+    const int key = block.first_key() + lane;
     const int slot = tile.keys.contains(key) ? read_slot(p, s, key) : kNoSlot;
     if (__all_sync(kAllLanes, slot == kNoSlot)) continue;
 
     float dots[kRows] = {};
     for (int first = 0; first < p.head_size; first += 32) {
-      gather<kFloat32>(scratch, p.key, head, slot, first + lane, p.head_size,
-                       [&](int from) { return p.read_key(from, head, first + lane); });
+      gather(scratch, slot, first + lane < p.head_size,
+             [&](int from) { return p.read_key(from, head, first + lane); });
       float part[kRows] = {};  // summing in two levels keeps wide heads exact
 #pragma unroll 8
       for (int c = 0; c < 32; ++c)
@@ -104,7 +87,7 @@ ORTOPS_DEVICE void attend(const Params& p, const SplitPlan& schedule, const KeyS
       const RowPlace place = place_of(p, head, tile.first_row + r);
       float score = -INFINITY;
       if (r < tile.rows && slot != kNoSlot && visible_keys(p, s, place.query).contains(key)) {
-        score = full_score(p, s, place, key, dots[r]) * kLog2E;
+        score = to_log2(full_score(p, s, place, key, dots[r]));
       }
       const float top = fmaxf(max[r], lane_max(score));
       rescale[r] = ptx::exp2(max[r] - pivot(top));
@@ -114,8 +97,8 @@ ORTOPS_DEVICE void attend(const Params& p, const SplitPlan& schedule, const KeyS
     }
 
     for (int first = 0; first < p.value_size; first += 32) {
-      gather<kFloat32>(scratch, p.value, head, slot, first + lane, p.value_size,
-                       [&](int from) { return p.value.read(from, head, first + lane); });
+      gather(scratch, slot, first + lane < p.value_size,
+             [&](int from) { return p.value.read(from, head, first + lane); });
       float sums[kRows] = {};
 #pragma unroll 8
       for (int k = 0; k < kKeys; ++k) accumulate(sums, scratch.keys[k][lane], scratch.weights[k]);
@@ -134,67 +117,27 @@ ORTOPS_DEVICE void attend(const Params& p, const SplitPlan& schedule, const KeyS
     if (lane == 0) *reinterpret_cast<float2*>(state + r * stride + layout.state_width) = stats;
   }
   __syncthreads();
-  const float* first_state = shared + layout.queries + sizeof(WarpScratch) / sizeof(float);
+  const float* first_state = shared + layout.queries + SmemLayout::kScratch;
   finish_split(p, schedule, split, {first_state, layout.state_width, warps, layout.warp});
 }
 
-template <bool kFloat32>
 __global__ void __launch_bounds__(kMostWarps * 32, 3)
     generic_kernel(const __grid_constant__ Params p, const __grid_constant__ SplitPlan schedule) {
   alignas(16) extern __shared__ float generic_shared[];
   __shared__ SplitScheduler scheduler;
   ptx::begin_kernel();
   for (scheduler.start(p, schedule); scheduler.has_split(); scheduler.advance(p, schedule)) {
-    attend<kFloat32>(p, schedule, scheduler.split(), generic_shared);
-  }
-}
-
-// qk_output, from the prepared Q and the log-sum-exp: a thread for each entry.
-__global__ void scores_kernel(const __grid_constant__ Params p) {
-  ptx::begin_kernel();
-  const int width = p.scores.width, padded_queries = p.lengths.padded_queries;
-  const int64_t entries = int64_t{p.lengths.tokens} * p.heads * width;
-  for (int64_t i = thread_in_grid(); i < entries; i += threads_in_grid()) {
-    const int row = i / width, token = row / p.heads, position = i % width;
-    const RowPlace place{token % padded_queries, row % p.heads};
-    const Sequence s = sequence_at(p, token / padded_queries);
-    const int key = position - s.origin;
-    const bool in_range = owns(s, token) && visible_keys(p, s, place.query).contains(key);
-    const int slot = in_range ? read_slot(p, s, key) : kNoSlot;
-    float entry = 0.f;
-    if (slot != kNoSlot) {
-      const int64_t query = p.query.index(token, place.head);
-      double dot = 0.;
-      for (int c = 0; c < p.head_size; ++c) {
-        dot += load_float(p.format, p.query.data, query + c) *
-               p.read_key(slot, place.head / p.group_size, c);
-      }
-      entry = full_score(p, s, place, key, dot);
-      if (p.scores_are_probabilities)
-        entry = p.lse[row] == -INFINITY ? 0.f : expf(entry - p.lse[row]);
-    }
-    store_float(p.format, p.scores.data,
-                p.scores.index(s.index, place.head, place.query) + position, entry);
+    attend(p, schedule, scheduler.split(), generic_shared);
   }
 }
 
 }  // namespace
 
-void launch_generic(const Params& p, SplitPlan& schedule, const Context& on) {
-  const SharedLayout layout(p);
-  const int room = (on.device.smem_per_block - kSmemOverhead) / sizeof(float);
-  const int warps = lesser((room - layout.queries) / layout.warp, kMostWarps);
-  const int bytes = (layout.queries + warps * layout.warp) * sizeof(float);
-  const int resident = on.device.smem_per_sm / (bytes + kSmemOverhead);
-  lay_out_split(p, kKeys, lesser(greater(resident, 1), 3), schedule, on);
-  const auto is_float32 = [](const Cache& cache) { return cache.format == Format::kFloat32; };
-  const bool float32 = is_float32(p.key) && is_float32(p.value) && !p.key_tail.data;
-  launch(float32 ? generic_kernel<true> : generic_kernel<false>,
-         {dim3(schedule.team_size, schedule.teams), warps * 32, bytes}, on, p, schedule);
-}
-
-void launch_scores(const Params& p, const Context& on) {
-  launch(scores_kernel, cover(int64_t{p.lengths.tokens} * p.heads * p.scores.width, on), on, p);
+void launch_generic(const Params& p, const DecodePlan& plan, const SplitPlan& schedule,
+                    const Context& on) {
+  launch(generic_kernel,
+         {dim3(schedule.team_size, schedule.teams), plan.warps * 32, plan.smem_bytes}, on, p,
+         schedule);
 }
 
 }  // namespace ortops::cuda

@@ -1,82 +1,69 @@
 // Attention for few queries, at the speed of memory.
 //
-// The products are transposed, S' = K Q' and O' = V' P', so keys fill the 16 rows of an mma and a
+// The GEMMs are transposed, S' = K Q' and O' = V' P', so keys fill the 16 rows of an mma and a
 // group of up to eight query rows wastes none of them. Each warp streams its own keys through one
 // tile of K and one of V, refilling each as soon as it is used. Deeper queues gain nothing, and let
 // some SMs take the bandwidth of others.
 #pragma once
 
 #include "cuda/decode/kv_tile.cuh"
-#include "cuda/decode/scheduler.cuh"
+#include "cuda/decode/state.cuh"
 #include "cuda/kvcache/append.cuh"
 
 namespace ortops::cuda {
 
-constexpr int kDecodeChunk = 32;
-
-template <class T, int kHeadDim, int kRows, Format kKeyFormat, Format kValueFormat>
+template <class T, int kHeadDim, int kRows, Format kKeyFormat, Format kValueFormat, bool kHasGroups>
 class Decode {
  public:
-  static constexpr int kKeys = kHeadDim * bits_of(kKeyFormat) >= 2048 ? 16 : 32;  // in a tile
-  using KeyTile = KvTile<T, kKeyFormat, kHeadDim, kKeys, false>;
-  using ValueTile = KvTile<T, kValueFormat, kHeadDim, kKeys, true>;
-
-  static constexpr bool kIsSmall = kHeadDim <= 128 && kRows == 8;
-  // Where they suffice, fewer than a block could have: other blocks then fit beside it.
-  static constexpr int kRegisters = KeyTile::kGrouped       ? (kIsSmall ? 168 : 255)
-                                    : KeyTile::kFields == 4 ? (kIsSmall ? 136 : 208)
-                                                            : (kIsSmall ? 128 : 208);
-  static constexpr int kWarpBytes = round_up<int>(
-      greater<int>(KeyTile::kBytes + ValueTile::kBytes, kRows*(kHeadDim + 4) * sizeof(float)), 128);
+  static constexpr decode::Shape kShape{kHeadDim, kRows, kKeyFormat, kValueFormat, kHasGroups};
+  static constexpr int kKeys = kShape.keys(), kRegisters = kShape.registers();
+  static constexpr int kWarpBytes = kShape.warp_bytes(), kQueryBytes = kShape.query_bytes();
   static constexpr int kQueryStride = kHeadDim + 8;
-  static constexpr int kQueryBytes = kRows * kQueryStride * sizeof(T) + 128;  // and the key scale
+  using KeyTile = KvTile<T, kKeyFormat, kHasGroups, kHeadDim, kKeys, false>;
+  using ValueTile = KvTile<T, kValueFormat, kHasGroups, kHeadDim, kKeys, true>;
+  static_assert(KeyTile::kBytes + ValueTile::kBytes <= kWarpBytes);
 
   ORTOPS_DEVICE Decode(const Params& p, const KeySplit& split, uint8_t* shared)
       : p_(p),
-        piece_(split),
+        split_(split),
         sequence_(split.tile.sequence),
         range_{uniform(split.tile.keys.begin), uniform(split.tile.keys.end)},
         queries_(reinterpret_cast<uint16_t*>(shared)),
         tiles_(shared + kQueryBytes),
-        keys_(p.key, split.kv_head, own_tiles()),
-        values_(p.value, split.kv_head, own_tiles() + KeyTile::kBytes) {}
+        keys_(p.key, split.tile.kv_head, own_tiles()),
+        values_(p.value, split.tile.kv_head, own_tiles() + KeyTile::kBytes) {}
 
   ORTOPS_DEVICE void run(const SplitPlan& schedule) {
     const int warps = blockDim.x / 32, step = warps * kKeys;
-    int key = (range_.begin & -kDecodeChunk) + warp_index() * kKeys;
-    Lookup next = look_up(key);
+    KeyBlocks block = KeyBlocks(range_, kKeys, decode::kChunkKeys).interleaved(warp_index(), warps);
+    Lookup next = look_up(block);
 
-    // A warp appends the new keys of its own last tile. Those furthest from the end prepare Q, and
-    // the others start loading at once.
-    const int rank = unsigned(range_.end - 1 - key + step) / kKeys % warps;
-    const int last_key = ((range_.end - 1) & -kKeys) - rank * kKeys;
+    // A warp appends the new keys of its own tiles. Those furthest from the end prepare Q, and the
+    // others start loading at once.
+    const int rank = unsigned(range_.end - 1 - block.first_key() + step) / kKeys % warps;
     load_queries(warps - 1 - rank);
-    if (schedule.appends) {
-      const KeyRange last{greater(last_key, range_.begin), lesser(last_key + kKeys, range_.end)};
-      append_within<T, kKeyFormat, kLanes>(p_, sequence_, last, piece_.kv_head, lane_index(), 32);
-      __syncwarp();
-    }
+    if (schedule.appends) append(((range_.end - 1) & -kKeys) - rank * kKeys, step);
     TileSlots slots = slots_of(next);
-    next = look_up(key + step);
+    next = look_up(block + 1);
     keys_.load(slots);
     values_.load(slots);
     __syncthreads();
     read_queries();
 
-    for (; key < range_.end; key += step) {
+    for (; block; ++block) {
       const uint32_t visible = slots.visible;
       slots = slots_of(next);
-      next = look_up(key + 2 * step);
+      next = look_up(block + 2);
       Scores scores = {};
       if (visible) score(scores);
       keys_.load(slots);
-      if (visible) attend(scores, key, visible);
+      if (visible) attend(scores, block.first_key(), visible);
       values_.load(slots);
     }
 
     write_state();
     __syncthreads();
-    finish_split(p_, schedule, piece_,
+    finish_split(p_, schedule, split_,
                  {reinterpret_cast<float*>(tiles_), kHeadDim, warps, kWarpBytes / 4});
   }
 
@@ -84,9 +71,11 @@ class Decode {
   static constexpr int kLanes = parts_of(kHeadDim);  // that hold one head
   static constexpr int kRowBlocks = kRows / 8;
   static constexpr int kKeyBlocks = kKeys / 16;
-  static constexpr bool kFixedScales = KeyTile::kFields > 1 && !KeyTile::kGrouped;
+  static constexpr bool kFixedScales = KeyTile::kFields > 1 && !kHasGroups;
   // Only PagedAttention has groups, and it has no key mask and no bias.
-  static constexpr bool kIsPaged = KeyTile::kGrouped;
+  static constexpr bool kIsPaged = kHasGroups;
+  // The widest heads leave no registers for Q, and read it from shared memory each time.
+  static constexpr bool kHoldsQueries = kHeadDim <= 256;
   using Scores = float[kRowBlocks][kKeyBlocks][4];
 
   // Loads return in order, so a lookup that was needed at once would wait for the tiles before it.
@@ -95,8 +84,8 @@ class Decode {
     int shown = 0;
   };
 
-  ORTOPS_DEVICE Lookup look_up(int first_key) const {
-    const int key = first_key + lane_index() % kKeys;
+  ORTOPS_DEVICE Lookup look_up(KeyBlocks block) const {
+    const int key = block.first_key() + lane_index() % kKeys;
     if (!range_.contains(key)) return {};
     if (kIsPaged) return {paged_entry_of(p_, sequence_, key), 1};
     return {entry_of(p_, sequence_, key), mask_byte(p_, sequence_, key)};
@@ -116,9 +105,22 @@ class Decode {
     return *reinterpret_cast<float*>(queries_ + kRows * kQueryStride);
   }
 
-  // `turn` numbers the warps.
+  // From the warp's last tile backwards. There is nearly always just one with new keys.
+  ORTOPS_DEVICE void append(int last_key, int step) const {
+    if constexpr (can_append_by_chunk(kKeyFormat, kHasGroups)) {
+#pragma unroll 1
+      for (int key = last_key; key + kKeys > greater(range_.begin, sequence_.past); key -= step) {
+        const KeyRange keys{greater(key, range_.begin), lesser(key + kKeys, range_.end)};
+        append_within<T, kKeyFormat, kLanes>(p_, sequence_, keys, split_.tile.kv_head, lane_index(),
+                                             32);
+      }
+      __syncwarp();
+    }
+  }
+
+  // Brings Q to shared memory, after its norm and rotation. `turn` numbers the warps.
   ORTOPS_DEVICE void load_queries(int turn) const {
-    const RowTile& tile = piece_.tile;
+    const RowTile& tile = split_.tile;
     if (turn * 32 / kLanes >= tile.rows) return;
     const HeadLayout layout(p_.rotary, threadIdx.x % kLanes, kLanes);
     // K's scales go into Q, relative to the largest so that fp16 does not underflow.
@@ -128,7 +130,7 @@ class Decode {
       largest = 1e-30f;
 #pragma unroll
       for (int i = 0; i < kPartWidth; ++i) {
-        scales[i] = p_.key.fixed_scale(piece_.kv_head,
+        scales[i] = p_.key.fixed_scale(split_.tile.kv_head,
                                        lesser(layout.channel(i / 8), p_.head_size - 8) + i % 8);
         largest = fmaxf(largest, fabsf(scales[i]));
       }
@@ -138,10 +140,10 @@ class Decode {
     for (int first = turn * 32 / kLanes; first < tile.rows; first += blockDim.x / kLanes) {
       const int row = first + lane_index() / kLanes;
       const bool real = row < tile.rows;
-      const RowPlace place = place_of(p_, piece_.kv_head, tile.first_row + row);
+      const RowPlace place = place_of(p_, split_.tile.kv_head, tile.first_row + row);
       const int64_t at = p_.query.index(sequence_.first_token + place.query, place.head);
-      const TableRows table_rows(p_, sequence_, place.query, real);
-      HeadPart query[1] = {layout.locate(p_.query.data, at, real ? p_.head_size : 0).load()};
+      const TableRows table_rows(p_, source_of(sequence_, place.query), real);
+      HeadPart query[1] = {layout.load(p_.query.data, at, real ? p_.head_size : 0)};
       // Made ahead of the loop, it would wait for the norm's weights before these loads start.
       HeadTransform<T>(p_, p_.query_norm, layout).apply(query, table_rows);
 #pragma unroll
@@ -161,29 +163,30 @@ class Decode {
   // Lane 4g+t holds row g of Q, but rows 2t and 2t+1 of the scores and the output.
   ORTOPS_DEVICE int row_of(int block, int i) const { return block * 8 + lane_index() % 4 * 2 + i; }
 
-  // Rows past the tile's end repeat its last one, so that they never force a mask or a rescale.
-  ORTOPS_DEVICE int real_row(int row) const { return lesser(row, piece_.tile.rows - 1); }
-
   ORTOPS_DEVICE RowPlace place_of_row(int block, int i) const {
-    return place_of(p_, piece_.kv_head, piece_.tile.first_row + real_row(row_of(block, i)));
+    return place_in(p_, split_.tile, row_of(block, i));
+  }
+
+  // The part of Q that meets chunk c of K, with its channels in the order of K's fields.
+  ORTOPS_DEVICE void read_query(int n, int c, uint32_t (&fields)[KeyTile::kFields]) const {
+    constexpr int kFields = KeyTile::kFields;
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(
+        queries_ + query_rows_[n] * kQueryStride + (c * 8 + lane_index() % 4 * 2) * kFields);
+#pragma unroll
+    for (int i = 0; i < kFields; ++i) {
+      const int halves = i % 2 ? 0x7632 : 0x5410;
+      fields[i] =
+          kFields == 1 ? words[0] : __byte_perm(words[i / 2], words[(kFields + i) / 2], halves);
+    }
   }
 
   ORTOPS_DEVICE void read_queries() {
-    constexpr int kFields = KeyTile::kFields;
-    const int g = lane_index() / 4, t = lane_index() % 4;
 #pragma unroll
     for (int n = 0; n < kRowBlocks; ++n) {
+      query_rows_[n] = lesser(n * 8 + lane_index() / 4, split_.tile.rows - 1);
 #pragma unroll
-      for (int c = 0; c < KeyTile::kChunks; ++c) {
-        const uint32_t* words = reinterpret_cast<const uint32_t*>(
-            queries_ + real_row(n * 8 + g) * kQueryStride + (c * 8 + 2 * t) * kFields);
-#pragma unroll
-        for (int i = 0; i < kFields; ++i) {
-          const int halves = i % 2 ? 0x7632 : 0x5410;
-          query_[n][c][i] =
-              kFields == 1 ? words[0] : __byte_perm(words[i / 2], words[(kFields + i) / 2], halves);
-        }
-      }
+      for (int c = 0; c < (kHoldsQueries ? KeyTile::kChunks : 0); ++c)
+        read_query(n, c, query_[n][c]);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         seen_[n][i] = visible_keys(p_, sequence_, place_of_row(n, i).query);
@@ -193,10 +196,14 @@ class Decode {
     scale_ = p_.scale * key_scale() * (p_.softcap > 0.f ? __fdividef(1.f, p_.softcap) : kLog2E);
   }
 
-  ORTOPS_DEVICE void score(Scores& scores) const {
+  ORTOPS_DEVICE void score(Scores& scores) {
     keys_.wait();
 #pragma unroll
     for (int c = 0; c < KeyTile::kChunks; c += 2) {
+      if constexpr (!kHoldsQueries) {
+        read_query(0, c, query_[0][c]);
+        read_query(0, c + 1, query_[0][c + 1]);
+      }
 #pragma unroll
       for (int m = 0; m < kKeyBlocks; ++m) {
         uint32_t keys[KeyTile::kFields][4];
@@ -217,7 +224,7 @@ class Decode {
     uint32_t weights[kRowBlocks][kKeyBlocks][2];
 #pragma unroll
     for (int n = 0; n < kRowBlocks; ++n) {
-      shape_scores(scores[n], n, first_key, visible);
+      modify_scores(scores[n], n, first_key, visible);
       exponentiate(scores[n], weights[n], n);
     }
 
@@ -241,8 +248,8 @@ class Decode {
   }
 
   // Scale, softcap, bias and mask.
-  ORTOPS_DEVICE void shape_scores(float (&scores)[kKeyBlocks][4], int n, int first_key,
-                                  uint32_t visible) const {
+  ORTOPS_DEVICE void modify_scores(float (&scores)[kKeyBlocks][4], int n, int first_key,
+                                   uint32_t visible) const {
     const auto each = [&](auto change) {
 #pragma unroll
       for (int e = 0; e < kKeyBlocks * 4; ++e) {
@@ -263,13 +270,12 @@ class Decode {
                   first_key;
       }
       each([&](float& score, int i, int key) {
-        if (first_key + key < seen_[n][i].end) score += kLog2E * float(rows[i][key]);
+        if (first_key + key < seen_[n][i].end) score += to_log2(rows[i][key]);
       });
     }
-    const auto sees_all = [&](const KeyRange& seen) {
-      return seen.begin <= first_key && first_key + kKeys <= seen.end;
-    };
-    if (visible == kAllLanes && sees_all(seen_[n][0]) && sees_all(seen_[n][1])) return;
+    const bool sees_all =
+        seen_[n][0].covers(first_key, kKeys) && seen_[n][1].covers(first_key, kKeys);
+    if (visible == kAllLanes && sees_all) return;
     each([&](float& score, int i, int key) {
       if (!(visible >> key & 1) || !seen_[n][i].contains(first_key + key)) score = -INFINITY;
     });
@@ -325,7 +331,7 @@ class Decode {
       float* row = reinterpret_cast<float*>(own_tiles()) + row_of(n, i) * (kHeadDim + 4);
       for_each_output(n, i, [&](float value, int channel) {
         if (kFixedScales && p_.value.scaling == Scaling::kPerChannel) {
-          value *= p_.value.fixed_scale(piece_.kv_head, lesser(channel, p_.value_size - 1));
+          value *= p_.value.fixed_scale(split_.tile.kv_head, lesser(channel, p_.value_size - 1));
         }
         row[channel] = value * common;
       });
@@ -335,7 +341,7 @@ class Decode {
   }
 
   const Params& p_;
-  const KeySplit& piece_;  // in shared memory; the main loop has its own copies
+  const KeySplit& split_;  // in shared memory; the main loop has its own copies
   const Sequence sequence_;
   const KeyRange range_;
   uint16_t* const queries_;
@@ -344,6 +350,7 @@ class Decode {
   const ValueTile values_;
 
   float scale_;
+  int query_rows_[kRowBlocks];
   uint32_t query_[kRowBlocks][KeyTile::kChunks][KeyTile::kFields];
   KeyRange seen_[kRowBlocks][2];
   float max_[kRowBlocks][2];
@@ -361,47 +368,38 @@ __global__ void __maxnreg__(Kernel::kRegisters)
     Kernel(p, scheduler.split(), decode_shared).run(schedule);
 }
 
-template <class Kernel>
-void launch_decode_kernel(const Params& p, Streaming streaming, SplitPlan& schedule,
-                          const Context& on) {
-  const int all_bytes = on.device.smem_per_sm;
-  const auto most_warps = [&](int blocks) {
-    const int room = all_bytes / blocks - kSmemOverhead - Kernel::kQueryBytes;
-    return lesser(512 / Kernel::kRegisters * 4 / blocks, room / Kernel::kWarpBytes);
-  };
-  const int blocks = most_warps(streaming.blocks) >= streaming.warps ? streaming.blocks : 1;
-  const int warps = lesser(most_warps(blocks), streaming.warps * streaming.blocks / blocks);
-  const int needed = Kernel::kQueryBytes + warps * Kernel::kWarpBytes;
-  // The padding keeps one more block away, which would leave another SM short.
-  const int bytes = streaming.brief ? needed : greater(needed, all_bytes / (blocks + 1));
-  lay_out_split(p, kDecodeChunk, blocks, schedule, on);
-  launch(decode_kernel<Kernel>, {dim3(schedule.team_size, schedule.teams), warps * 32, bytes}, on,
-         p, schedule);
-}
-
-// Without formats, the cache has the activations' type.
-template <int kRows, Format... kFormats>
-void launch_decode_of(const Params& p, Streaming streaming, SplitPlan& schedule,
+// Launches the build for these formats. Plain ones stand for the activations' type.
+template <Format kKeyFormat, Format kValueFormat, bool kHasGroups>
+void launch_decode_of(const Params& p, const DecodePlan& plan, const SplitPlan& schedule,
                       const Context& on) {
   with_type(p.format, [&](auto type) {
     using T = decltype(type);
-    with_head_dim(p, [&](auto width) {
-      constexpr int kHeadDim = decltype(width)::value;
-      if constexpr (sizeof...(kFormats) > 0) {
-        launch_decode_kernel<Decode<T, kHeadDim, kRows, kFormats...>>(p, streaming, schedule, on);
-      } else {
-        constexpr int kFitting = kHeadDim <= 128 ? kRows : 8;  // the plan asks for no more
-        launch_decode_kernel<Decode<T, kHeadDim, kFitting, kFormatOf<T>, kFormatOf<T>>>(
-            p, streaming, schedule, on);
-      }
+    constexpr bool kIsPlain = bits_of(kKeyFormat) == 16;
+    with_constant<64, 128, 256, 512>(padded_head_dim(widest(p)), [&](auto head_dim) {
+      constexpr int kHeadDim = greater(head_dim.value, decode::least_head_dim(kKeyFormat));
+      with_constant<8, decode::most_rows(kHeadDim, kKeyFormat)>(plan.rows, [&](auto rows) {
+        using Kernel = Decode<T, kHeadDim, rows.value, kIsPlain ? kFormatOf<T> : kKeyFormat,
+                              kIsPlain ? kFormatOf<T> : kValueFormat, kHasGroups>;
+        launch(decode_kernel<Kernel>,
+               {dim3(schedule.team_size, schedule.teams), plan.warps * 32, plan.smem_bytes}, on, p,
+               schedule);
+      });
     });
   });
 }
 
+// For K and V of one of these formats.
+template <bool kHasGroups, Format... kFormats>
+void launch_decode_among(const Params& p, const DecodePlan& plan, const SplitPlan& schedule,
+                         const Context& on) {
+  with_constant<kFormats...>(p.key.format, [&](auto format) {
+    launch_decode_of<format.value, format.value, kHasGroups>(p, plan, schedule, on);
+  });
+}
+
 // In files of their own, so that they compile side by side.
-void launch_decode_scaled(const Params& p, Streaming streaming, SplitPlan& schedule,
-                          const Context& on);
-void launch_decode_grouped(const Params& p, Streaming streaming, SplitPlan& schedule,
-                           const Context& on);
+using DecodeLauncher = void(const Params&, const DecodePlan&, const SplitPlan&, const Context&);
+DecodeLauncher launch_decode_scaled, launch_decode_grouped, launch_decode_packed,
+    launch_decode_floats;
 
 }  // namespace ortops::cuda

@@ -5,10 +5,7 @@
 // the kernel undoes in Q and in the output.
 #pragma once
 
-#include "cuda/common/dequantize.cuh"
-#include "cuda/common/warp.cuh"
-#include "cuda/launch.cuh"
-#include "cuda/plan.h"
+#include "cuda/decode/group_tile.cuh"
 
 namespace ortops::cuda {
 
@@ -19,121 +16,35 @@ struct TileSlots {
   bool in_runs;      // of 16 consecutive slots
 };
 
-// The scales and offsets of a tile's groups. Lane j copies those of key j, and converts them into
-// cells. A cell has a group's scale and middle value, in T, for two keys that share a lane's
-// operands: in K key by key, and in V as a pair of scales and a pair of middle values.
-template <class T, Format kFormat, int kGroups, int kKeys, bool kTransposed>
-class GroupTile {
- public:
-  static constexpr int kStoredChunks = kGroups / 2;  // of a key, if they are float32
-  static constexpr int kStoredBytes = kStoredChunks * kKeys * 16;
-  static constexpr int kCellBytes = 8, kGroupBytes = kKeys / 2 * kCellBytes;
-  static constexpr int kBytes = kStoredBytes + kGroups * kGroupBytes;
-
-  ORTOPS_DEVICE GroupTile(const Cache& cache, int head, uint32_t address)
-      : cache_(cache),
-        bytes_(uniform(cache.group_index(0, 1, 0) * cache.parameter_bytes())),
-        stride_(ptx::keep(cache.heads * bytes_)),
-        source_(ptx::summed(static_cast<const uint8_t*>(cache.group_params) + head * bytes_)),
-        stored_(ptx::keep(address + lane_index() * 16)),
-        written_(ptx::keep(address + kStoredBytes + place_of_key(lane_index()))),
-        read_(ptx::keep(address + kStoredBytes +
-                        place_of_key(kTransposed ? lane_index() % 4 * 2 : lane_index() / 4))) {}
-
-  ORTOPS_DEVICE void load(int slot) const {
-    if (lane_index() >= kKeys) return;
-    const uint8_t* source = source_ + uint64_t{stride_} * uint32_t(max(slot, 0));
-    if (bytes_ == 16) return ptx::stream_async(stored_, source, slot >= 0);
-    const auto copy = [&](auto size) {
-#pragma unroll 1
-      for (unsigned byte = 0; byte < bytes_; byte += size.value) {
-        ptx::copy_async<size.value>(stored_ + byte / 16 * kKeys * 16 + byte % 16, source + byte,
-                                    slot >= 0);
-      }
-    };
-    bytes_ % 16 == 0 ? copy(Int<16>{}) : bytes_ % 8 == 0 ? copy(Int<8>{}) : copy(Int<4>{});
-  }
-
-  // After this lane's copies have landed, and before the warp synchronizes.
-  ORTOPS_DEVICE void settle() const {
-    if (lane_index() >= kKeys) return;
-    const auto convert = [&](auto parameter_bytes) {
-      constexpr int kWords = parameter_bytes.value / 2;  // of a group
-      float words[kStoredChunks][4];
-#pragma unroll
-      for (int c = 0; c * 4 < kGroups * kWords; ++c)
-        ptx::load_shared(words[c], stored_ + c * kKeys * 16);
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const float* first = &words[group * kWords / 4][group * kWords % 4];
-        const float2 map = widen_group(2 * kWords, {first[0], first[kWords - 1]});
-        const float scale = map.x * kCodeUnit<T, kFormat>;
-        const float middle = map.y + kMiddleCode<kFormat> * map.x;
-        const uint32_t target = written_ + group * kGroupBytes;
-        if constexpr (kTransposed) {
-          ptx::store_shared<16>(target, pack<T>(scale, 0.f));
-          ptx::store_shared<16>(target + 4, pack<T>(middle, 0.f));
-        } else {
-          ptx::store_shared<32>(target, pack<T>(scale, middle));
-        }
-      }
-    };
-    cache_.parameter_bytes() == 2 ? convert(Int<2>{}) : convert(Int<4>{});
-  }
-
-  // Of `channel`, for the eight keys from `first_key` on; in K, for sixteen. Padding takes the last
-  // group, since nothing was copied for any further one.
-  ORTOPS_DEVICE uint2 cell(int first_key, int channel) const {
-    const int group = cache_.group_of(lesser(channel, cache_.width - 1));
-    return ptx::load_shared(read_ + group * kGroupBytes + place_of_key(first_key));
-  }
-
-  // A matrix of K has one key in each lane, which is the cell's first or second.
-  ORTOPS_DEVICE static uint32_t dequantize(uint32_t codes, uint2 cell, bool is_second) {
-    if constexpr (kTransposed) return pair_fma<T>(codes, cell.x, cell.y);
-    const auto [scale, middle] = bit_cast<Pair<T>>(is_second ? cell.y : cell.x);
-    return bit_cast<uint32_t>(
-        __hfma2(bit_cast<Pair<T>>(codes), Pair<T>(scale, scale), Pair<T>(middle, middle)));
-  }
-
- private:
-  // Of its scale, among the cells of a group.
-  ORTOPS_DEVICE static uint32_t place_of_key(unsigned key) {
-    return kTransposed ? key / 2 * kCellBytes + key % 2 * 2
-                       : (key / 16 * 8 + key % 8) * kCellBytes + key / 8 % 2 * 4;
-  }
-
-  const Cache& cache_;
-  uint32_t bytes_, stride_;  // of a key's parameters, and from one slot's to the next
-  const uint8_t* source_;
-  uint32_t stored_, written_, read_;  // this lane's first addresses
-};
-
 struct NoGroups {
   static constexpr int kBytes = 0;
+  static constexpr float kUnit = 1;
   ORTOPS_DEVICE NoGroups(const Cache&, int, uint32_t) {}
 };
 
 // K has its keys along an operand's rows; V, transposed, along its columns.
-template <class T, Format kFormat, int kHeadDim, int kKeys, bool kTransposed>
+template <class T, Format kFormat, bool kHasGroups, int kHeadDim, int kKeys, bool kTransposed>
 class KvTile {
+  using Code = Codes<T, kFormat, kHasGroups>;
+  using Groups =
+      std::conditional_t<kHasGroups,
+                         GroupTile<T, Code, kHeadDim / decode::kSmallestGroup, kKeys, kTransposed>,
+                         NoGroups>;
+
  public:
-  static constexpr int kFields = 16 / bits_of(kFormat);
-  static constexpr int kChunks = kHeadDim / 8 / kFields;  // of 16 bytes, in a row
-  static constexpr bool kGrouped = is_unsigned(kFormat);
-  static constexpr float kUnit = kGrouped ? 1.f : kCodeUnit<T, kFormat>;  // of what `read` gives
-  using Groups = std::conditional_t<
-      kGrouped, GroupTile<T, kFormat, kHeadDim / kSmallestFastGroup, kKeys, kTransposed>, NoGroups>;
+  static constexpr int kFields = Code::kFields;
+  static constexpr int kChunks = kHeadDim / 8 / kFields;                    // of 16 bytes, in a row
+  static constexpr float kUnit = kHasGroups ? Groups::kUnit : Code::kUnit;  // of what `read` gives
   static constexpr int kCodeBytes = kKeys * kChunks * 16;
   static constexpr int kBytes = kCodeBytes + Groups::kBytes;
   static_assert(kBytes % 128 == 0, "the swizzle works on addresses");
 
   ORTOPS_DEVICE KvTile(const Cache& cache, int head, uint8_t* tile)
       : cache_(cache), groups_(cache, head, ptx::shared_address(tile) + kCodeBytes) {
-    const int lane = lane_index(), m = lane / 8, byte = lane % kChunks * 16;
-    inside_ = ptx::keep(byte * kFields < cache.width * 2);
-    source_ = ptx::summed(cache.row(0, head) + (inside_ ? byte : 0));
-    written_ = ptx::keep(ptx::shared_address(tile) + offset(lane / kChunks, lane % kChunks));
+    const int lane = lane_index(), m = lane / 8, unit = lane % kLanes;
+    inside_ = ptx::keep(unit * kUnitChannels < cache.width);
+    source_ = ptx::summed(cache.row(0, head) + (inside_ ? unit * kUnitBytes : 0));
+    written_ = ptx::keep(ptx::shared_address(tile) + offset(lane / kLanes, unit * kUnitChunks));
     read_ = ptx::keep(ptx::shared_address(tile) + offset(key_of(m) + lane % 8, chunk_of(m)));
   }
 
@@ -141,28 +52,25 @@ class KvTile {
   ORTOPS_DEVICE void load(const TileSlots& slots) const {
     const uint32_t stride = cache_.slot_stride;
     const auto slot_at = [&](int key) {
-      return __shfl_sync(kAllLanes, slots.slot, key + lane_index() / kChunks);
+      return __shfl_sync(kAllLanes, slots.slot, key + lane_index() / kLanes);
     };
     if (slots.in_runs) {
 #pragma unroll
       for (int run = 0; run < kKeys; run += 16) {
         const uint32_t first = slot_at(run);
 #pragma unroll
-        for (int key = 0; key < 16; key += kKeysAtOnce) {
-          ptx::stream_async(moved(written_, run + key, 0),
-                            source_ + uint64_t{stride} * (first + key), inside_);
-        }
+        for (int key = 0; key < 16; key += kKeysAtOnce)
+          copy(moved(written_, run + key, 0), source_ + uint64_t{stride} * (first + key), inside_);
       }
     } else if (slots.visible) {
 #pragma unroll 1
       for (int key = 0; key < kKeys; key += kKeysAtOnce) {
         const int slot = slot_at(key);
-        ptx::stream_async(ptx::keep(moved(written_, key, 0)),
-                          source_ + uint64_t{stride} * uint32_t(max(slot, 0)),
-                          inside_ && slot >= 0);
+        copy(ptx::keep(moved(written_, key, 0)),
+             source_ + uint64_t{stride} * uint32_t(max(slot, 0)), inside_ && slot >= 0);
       }
     }
-    if constexpr (kGrouped) {
+    if constexpr (kHasGroups) {
       if (slots.visible) groups_.load(slots.slot);
     }
     ptx::commit_copies();
@@ -171,7 +79,8 @@ class KvTile {
   // For the earlier of the warp's two loads in flight.
   ORTOPS_DEVICE void wait() const {
     ptx::wait_for_copies<1>();
-    if constexpr (kGrouped) groups_.settle();
+    if constexpr (kIsPacked) unpack_in_place();
+    if constexpr (kHasGroups) groups_.convert();
     __syncwarp();
   }
 
@@ -183,20 +92,58 @@ class KvTile {
     uint2 cell;
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      if constexpr (kGrouped) {
+      if constexpr (kHasGroups) {
         const int channel = ((c + chunk_of(m)) * 8 + element) * kFields;
         if (kTransposed || m % 2 == 0) cell = groups_.cell(first_key + key_of(m), channel);
       }
 #pragma unroll
       for (int field = 0; field < kFields; ++field) {
-        uint32_t& operand = operands[field][m] = widen<T, kFormat>(words[m], field);
-        if constexpr (kGrouped) operand = Groups::dequantize(operand, cell, m % 2);
+        uint32_t& operand = operands[field][m] = Code::widen(words[m], field);
+        if constexpr (kHasGroups) operand = Groups::dequantize(operand, cell, m % 2);
       }
     }
   }
 
  private:
-  static constexpr int kKeysAtOnce = 32 / kChunks;
+  // A lane copies one unit of a row at a time: a chunk, or 32 codes that it will unpack.
+  static constexpr bool kIsPacked = Code::kBits != Code::kContainer;
+  static constexpr int kUnitChannels = kIsPacked ? 32 : 8 * kFields;
+  static constexpr int kUnitBytes = kUnitChannels * Code::kBits / 8;
+  static constexpr int kUnitChunks = kUnitChannels / 8 / kFields;
+  static constexpr int kUnits = kChunks / kUnitChunks;
+  static constexpr int kLanes = lesser(kUnits, 32), kKeysAtOnce = 32 / kLanes;
+
+  ORTOPS_DEVICE void copy(uint32_t target, const uint8_t* source, bool valid) const {
+    if constexpr (kIsPacked) {
+      constexpr int kWord = kUnitBytes % 8 ? 4 : 8;
+#pragma unroll
+      for (int byte = 0; byte < kUnitBytes; byte += kWord)
+        ptx::copy_async<kWord>(moved(target, 0, byte / 16) + byte % 16, source + byte, valid);
+    } else {
+      ptx::stream_async(target, source, valid);
+      if constexpr (kUnits > kLanes) {
+        const bool inside = (kLanes + lane_index()) * kUnitChannels < cache_.width;
+        ptx::stream_async(target + kLanes * 16, source + kLanes * 16, valid && inside);
+      }
+    }
+  }
+
+  // Each lane unpacks what it has copied itself, and so waits for no other.
+  ORTOPS_DEVICE void unpack_in_place() const {
+#pragma unroll
+    for (int key = 0; key < kKeys; key += kKeysAtOnce) {
+      uint32_t packed[kUnitChunks][4], unpacked[kUnitChunks][4];
+      using Words = uint32_t[Code::kContainer];
+#pragma unroll
+      for (int c = 0; c < kUnitChunks; ++c)
+        ptx::load_shared(packed[c], moved(moved(written_, key, 0), 0, c));
+      unpack_codes<Code::kBits, Code::kContainer>(reinterpret_cast<Words&>(packed),
+                                                  reinterpret_cast<Words&>(unpacked));
+#pragma unroll
+      for (int c = 0; c < kUnitChunks; ++c)
+        ptx::store_shared(moved(moved(written_, key, 0), 0, c), unpacked[c]);
+    }
+  }
 
   // Swizzled, so that the same chunk of eight rows in a row covers all banks.
   ORTOPS_DEVICE static uint32_t offset(uint32_t key, uint32_t chunk) {

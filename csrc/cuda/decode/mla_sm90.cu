@@ -1,201 +1,219 @@
-// Latent (MLA) attention on Hopper: one tile of the cache serves as K and as V.
+// Multi-head latent attention (MLA) on Hopper: one tile of the cache serves as K and as V.
 //
 // 64 rows of 512 outputs fill the registers of two warpgroups. The first computes the scores and
-// the softmax, and shares the weights; each then multiplies them with its half of V. The second has
-// time to spare, and one of its warps loads the tiles.
+// the softmax, and shares the probabilities; each then multiplies them with its half of V. The
+// second has time to spare, and so is also the producer: one of its warps starts TMA, or all of
+// them dequantize.
 
 #include "cuda/common/gemm_sm90.cuh"
+#include "cuda/common/softmax.cuh"
+#include "cuda/common/tile_loader.cuh"
 #include "cuda/common/tma_loader.cuh"
-#include "cuda/decode/scheduler.cuh"
+#include "cuda/decode/config.h"
+#include "cuda/decode/state.cuh"
 #include "cuda/kvcache/append.cuh"
 #include "cuda/prefill/prologue.cuh"
+#include "cuda/prefill/specialize.cuh"
 
 namespace ortops::cuda {
 namespace {
 
-constexpr int kKeys = 64;
-constexpr int kStages = 2;
-constexpr int kWarps = 8;
-constexpr int kLoaderWarp = 4;
-constexpr int kWeightsReady = 1, kTileUsed = 2, kWeightsUsed = 3;  // named barriers
-constexpr int kHalfWidth = kMlaValueDim / 2;
+using namespace mla;
+using ptx::kWarpgroup;
 
-using KeyTile = Tile<kKeys, kMlaHeadDim>;
+constexpr int kThreads = kWarps * 32;
+constexpr int kTmaWarp = 4;
+constexpr int kProbabilitiesReady = 1, kProbabilitiesUsed = 2, kKeysUsed = 3;  // named barriers
+constexpr int kHalfValueDim = kValueDim / 2;
 
+template <class T>
 struct Tiles {
-  Tile<kMlaRows, kMlaHeadDim> queries;
-  KeyTile keys[kStages];
+  Tile<T, kRows, kHeadDim> queries;
+  Tile<T, kKeys, kHeadDim> keys[kStages];
   // For each thread of the second warpgroup, the registers of its twin in the first.
-  Chunk weights[kKeys / 16][ptx::kWarpgroup];
-  float2 rescale[ptx::kWarpgroup];
+  Chunk probabilities[kKeys / 16][kWarpgroup];
+  float2 rescale[kWarpgroup];
 };
 
 struct Barriers {
-  ptx::Barrier landed[kStages];
+  ptx::Barrier full[kStages];
   KeyBits<kKeys> visible[kStages];
 };
 
-// Q is too wide to pass through registers, so only the channels that turn do.
-template <class T>
-ORTOPS_DEVICE void load_mla_queries(const Params& p, const KeySplit& split, Tiles& tiles) {
-  constexpr int kCount = kMlaRows / kWarps, kLanes = 32 / kCount;
-  const RowTile& tile = split.tile;
-  const int first_row = warp_index() * kCount, pairs = p.rotary.cos ? p.rotary.pairs : 0;
-  if (first_row >= tile.rows) return;  // rows do not mix, so unused ones may hold anything
-  copy_queries<kCount>(p, tile, split.kv_head, first_row, tiles.queries);
+template <class T, bool kUsesTma>
+struct Mla {
+  const Params& p;
+  const SplitPlan& schedule;
+  const CacheMap& cache;
+  Tiles<T>& tiles;
+  Barriers& barriers;
+  unsigned state = 0;  // of the pipeline of keys
+
+  // Q is too wide to pass through registers, so only the channels that rotate do.
+  ORTOPS_DEVICE void load_queries(const RowTile& tile) const {
+    constexpr int kCount = kRows / kWarps, kLanes = 32 / kCount;
+    const int first_row = warp_index() * kCount;
+    if (first_row >= tile.rows) return;  // rows do not mix, so unused ones may hold anything
+    copy_queries<kCount>(p, tile, first_row, tiles.queries);
 #pragma unroll 1
-  for (int part = 0; part * 8 < pairs; part += kLanes) {
-    const QueryTransform<T, kLanes, 1, /*kMla=*/true> transform(p, part);
-    transform.template finish<kCount, 1>(tile, first_row, tiles.queries);
+    for (int part = 0; part * 8 < p.rotary.pairs; part += kLanes)
+      transform_queries<kCount, kLanes, 1>(p, tile, first_row, tiles.queries, part);
+    ptx::wait_for_copies<0>();
+    ptx::fence_async_proxy();
   }
-  ptx::wait_for_copies<0>();
-  ptx::fence_async_proxy();
-}
 
-template <class T>
-ORTOPS_DEVICE void attend(const Params& p, const SplitPlan& schedule, const CacheMap& cache,
-                          const KeySplit& split, Tiles& tiles, Barriers& barriers, unsigned& use) {
-  using Rows = Softmax<T, kKeys>;
-  const RowTile& tile = split.tile;
-  const int warp = warp_index(), group = warp / 4, twin = threadIdx.x % ptx::kWarpgroup;
-  const int begin = uniform(tile.keys.begin & -kKeys);
-  const int end = uniform(tile.keys.end);
-
-  const auto look_up = [&](int key) {
-    return TmaLoad<kKeys>(p, cache, tile.sequence, tile.sequence.first_slot, tile.keys, key);
-  };
-  const auto start_load = [&](const TmaLoad<kKeys>& load, unsigned stage) {
-    if (lane_index() == 0) barriers.visible[stage] = load.visible;
-    load.start</*kReadOnce=*/true>(tiles.keys[stage], split.kv_head, barriers.landed[stage]);
-  };
-  const auto start_first = [&](int i) {
-    if (warp == kLoaderWarp && begin + i * kKeys < end)
-      start_load(look_up(begin + i * kKeys), (use + i) % kStages);
-  };
-  // The first tile loads while Q is prepared, unless it holds keys that are yet to be appended.
-  const bool appends = schedule.appends && end > tile.sequence.past;
-  const int early = appends && begin + kKeys > tile.sequence.past ? 0 : 1;
-  if (early) start_first(0);
-  load_mla_queries<T>(p, split, tiles);
-  if (appends) {
-    append_within<T, kFormatOf<T>, 64>(p, tile.sequence, tile.keys, split.kv_head, threadIdx.x,
-                                       kWarps * 32);
-    ptx::fence_async_proxy_global();
-  }
-  Rows rows;
-  rows.start(p, tile, warp % 4 * 16);
-  __syncthreads();
-#pragma unroll 1
-  for (int i = early; i < kStages; ++i) start_first(i);
-
-  float output[kHalfWidth / 8][4] = {};
-  for (int key = begin; key < end; key += kKeys, ++use) {
-    const unsigned stage = use % kStages;
-    KeyTile& keys = tiles.keys[stage];
-    barriers.landed[stage].wait(use / kStages);
-    const KeyBits<kKeys> visible = barriers.visible[stage];
-    if (!__all_sync(kAllLanes, visible.all())) {
-      zero_hidden_rows(keys, visible, warp, kWarps);
-      __syncthreads();
-    }
-
-    typename Rows::Probabilities weights;
-    float rescale[2] = {};
-    const auto accumulate = [&] {
-      if (__any_sync(kAllLanes, rescale[0] != 1.f || rescale[1] != 1.f))
-        scale_rows(output, rescale);
-      issue_pv<T>(output, weights, keys, group * kHalfWidth / kSlabWidth);
-      ptx::wgmma_wait<0>();
-      ptx::pin(output);
-    };
-    if (group == 0) {
-      typename Rows::Scores scores;
-      issue_qk<T>(scores, tiles.queries, 0, keys);
-      ptx::wgmma_wait<0>();
-      ptx::pin(scores);
-      Rows::cap(p, scores);
-      rows.mask(key, visible, scores);
-      rows.update_row_max(scores, Rows::factor_of(p), rescale);
-      rows.exponentiate(scores, Rows::factor_of(p), weights);
-      if (key > begin) ptx::sync_barrier(kWeightsUsed, kWarps * 32);
-#pragma unroll
-      for (int k = 0; k < kKeys / 16; ++k) tiles.weights[k][twin] = bit_cast<Chunk>(weights[k]);
-      tiles.rescale[twin] = {rescale[0], rescale[1]};
-      ptx::arrive_at_barrier(kWeightsReady, kWarps * 32);
-      accumulate();
-      ptx::arrive_at_barrier(kTileUsed, kWarps * 32);
+  // Looking a block up comes before the wait for its stage, which hides it.
+  ORTOPS_DEVICE auto look_up(const RowTile& tile, KeyBlocks block) const {
+    if constexpr (kUsesTma) {
+      return TmaLoad<kKeys>(p, cache, tile.sequence, tile.sequence.first_slot, tile.keys,
+                            block.first_key());
     } else {
-      const int next_key = key + kStages * kKeys;
-      const TmaLoad<kKeys> next = look_up(next_key);
-
-      ptx::sync_barrier(kWeightsReady, kWarps * 32);
-#pragma unroll
-      for (int e = 0; e < kKeys / 4; ++e)
-        weights[e / 4][e % 4] = tiles.weights[e / 4][twin].pairs[e % 4];
-      rescale[0] = tiles.rescale[twin].x;
-      rescale[1] = tiles.rescale[twin].y;
-      accumulate();
-      ptx::sync_barrier(kTileUsed, kWarps * 32);
-      if (warp == kLoaderWarp && next_key < end) start_load(next, stage);
-      if (key + kKeys < end) ptx::arrive_at_barrier(kWeightsUsed, kWarps * 32);
+      const TileLoader<kKeys, kWarpgroup> loader(p, tile, block.first_key());
+      loader.prefetch(p.key, 0);
+      return loader;
     }
   }
 
-  // A partial state goes straight to memory. A whole one takes the place of the keys.
-  constexpr int kStride = kMlaValueDim + 4;
-  static_assert(kMlaRows * kStride * sizeof(float) <= sizeof(tiles.keys));
-  const auto write_states = [&](float* states) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int index = warp % 4 * 16 + lane_index() / 4 + 8 * i;
-      float* row = states + index * kStride;
-      const float2 max_and_sum = rows.max_and_sum(i);
-      if (index >= tile.rows) continue;
-      float2* pairs = reinterpret_cast<float2*>(row + group * kHalfWidth) + lane_index() % 4;
-#pragma unroll
-      for (int n = 0; n < kHalfWidth / 8; ++n)
-        pairs[n * 4] = {output[n][2 * i], output[n][2 * i + 1]};
-      if (group == 0 && lane_index() % 4 == 0)
-        *reinterpret_cast<float2*>(row + kMlaValueDim) = max_and_sum;
+  // The second warpgroup calls it.
+  template <class Load>
+  ORTOPS_DEVICE void produce(const Load& load, unsigned stage) const {
+    if constexpr (kUsesTma) {
+      if (warp_index() != kTmaWarp) return;
+      if (lane_index() == 0) barriers.visible[stage] = load.visible;
+      load.template start</*kReadOnce=*/true>(tiles.keys[stage], 0, 0, barriers.full[stage]);
+    } else {
+      const KeyBits<kKeys> visible = load.visible();
+      if (threadIdx.x == kWarpgroup) barriers.visible[stage] = visible;
+      load.load(p.key, p.key_tail, 0, tiles.keys[stage]);
+      ptx::wait_for_copies<0>();
+      ptx::fence_async_proxy();
+      barriers.full[stage].arrive();
     }
-  };
-  if (__all_sync(kAllLanes, !split.is_whole && schedule.state_width == kStride))
-    return write_states(partial_states(schedule, blockIdx.y, split.is_first));
+  }
 
-  float* states = reinterpret_cast<float*>(tiles.keys);
-  __syncthreads();
-  write_states(states);
-  __syncthreads();
-  finish_split(p, schedule, split, {states, kMlaValueDim, 1, 0});
-  ptx::fence_async_proxy();
-}
+  // Prepares Q, appends, and fills the pipeline.
+  ORTOPS_DEVICE void prologue(const RowTile& tile, KeyBlocks block) const {
+    const auto produce_nth = [&](int i) {
+      if (warp_index() >= 4 && block + i) produce(look_up(tile, block + i), (state + i) % kStages);
+    };
+    // TMA's first block loads while Q is prepared, unless it holds keys that are yet to be
+    // appended.
+    const bool appends = kUsesTma && schedule.appends && tile.keys.end > tile.sequence.past;
+    const int early = kUsesTma && !(appends && block.first_key() + kKeys > tile.sequence.past);
+    if (early) produce_nth(0);
+    load_queries(tile);
+    if (appends) {
+      append_within<T, kFormatOf<T>, parts_of(kHeadDim)>(p, tile.sequence, tile.keys, 0,
+                                                         threadIdx.x, kThreads);
+      ptx::fence_async_proxy_global();
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int i = early; i < kStages; ++i) produce_nth(i);
+  }
 
-template <class T>
-__global__ void __launch_bounds__(kWarps * 32, 1)
-    mla_kernel(const __grid_constant__ Params p, const __grid_constant__ SplitPlan schedule,
+  ORTOPS_DEVICE void attend(const KeySplit& split) {
+    const RowTile& tile = split.tile;
+    const int warp = warp_index(), group = warp / 4, twin = threadIdx.x % kWarpgroup;
+    KeyBlocks block({uniform(tile.keys.begin), uniform(tile.keys.end)}, kKeys);
+    prologue(tile, block);
+
+    OnlineSoftmax<T, kKeys> softmax(p, tile, warp % 4 * 16);
+    float o[kHalfValueDim / 8][4] = {};
+    for (bool is_first = true; block; ++block, ++state, is_first = false) {
+      const unsigned stage = state % kStages;
+      auto& keys = tiles.keys[stage];
+      barriers.full[stage].wait(state / kStages);
+      const KeyBits<kKeys> visible = barriers.visible[stage];
+      if (kUsesTma && !__all_sync(kAllLanes, visible.all())) {
+        zero_hidden_rows(keys, visible, warp, kWarps);
+        __syncthreads();
+      }
+
+      Probabilities<T, kKeys> probabilities;
+      float rescale[2] = {};
+      const auto accumulate = [&] {
+        if (__any_sync(kAllLanes, rescale[0] != 1.f || rescale[1] != 1.f)) scale_rows(o, rescale);
+        issue_pv(o, probabilities.steps, keys, group * kHalfValueDim / keys.kSlabColumns);
+        ptx::wgmma_wait<0>();
+        ptx::pin(o);
+      };
+      if (group == 0) {
+        float s[kKeys / 8][4];
+        issue_qk(s, tiles.queries, 0, keys);
+        ptx::wgmma_wait<0>();
+        ptx::pin(s);
+        softmax.modify(s, block.first_key(), visible);
+        softmax.update_row_max(s, rescale);
+        softmax.exponentiate(s);
+        probabilities.assign(s);
+        if (!is_first) ptx::sync_barrier(kProbabilitiesUsed, kThreads);
+#pragma unroll
+        for (int k = 0; k < kKeys / 16; ++k)
+          tiles.probabilities[k][twin] = bit_cast<Chunk>(probabilities.steps[k]);
+        tiles.rescale[twin] = {rescale[0], rescale[1]};
+        ptx::arrive_at_barrier(kProbabilitiesReady, kThreads);
+        accumulate();
+        ptx::arrive_at_barrier(kKeysUsed, kThreads);
+      } else {
+        const auto next = look_up(tile, block + kStages);
+        ptx::sync_barrier(kProbabilitiesReady, kThreads);
+#pragma unroll
+        for (int e = 0; e < kKeys / 4; ++e)
+          probabilities.steps[e / 4][e % 4] = tiles.probabilities[e / 4][twin].pairs[e % 4];
+        rescale[0] = tiles.rescale[twin].x;
+        rescale[1] = tiles.rescale[twin].y;
+        accumulate();
+        ptx::sync_barrier(kKeysUsed, kThreads);
+        if (block + kStages) produce(next, stage);
+        if (block + 1) ptx::arrive_at_barrier(kProbabilitiesUsed, kThreads);
+      }
+    }
+
+    // A partial state goes straight to memory. A whole one takes the place of the keys.
+    static_assert(kRows * (kValueDim + 4) * sizeof(float) <= sizeof(tiles.keys));
+    const auto write = [&](float* states) {
+      write_states<kValueDim>(states, tile, warp % 4 * 16, group * kHalfValueDim, o, softmax);
+    };
+    if (__all_sync(kAllLanes, !split.is_whole && schedule.state_width == kValueDim + 4))
+      return write(partial_states(schedule, blockIdx.y, split.is_first));
+    float* states = reinterpret_cast<float*>(tiles.keys);
+    __syncthreads();
+    write(states);
+    __syncthreads();
+    finish_split(p, schedule, split, {states, kValueDim, 1, 0});
+    ptx::fence_async_proxy();
+  }
+};
+
+template <class T, bool kUsesTma>
+__global__ void __launch_bounds__(kThreads, 1)
+    mla_kernel(const __grid_constant__ Params params, const __grid_constant__ SplitPlan schedule,
                const __grid_constant__ CacheMap cache) {
   __shared__ SplitScheduler scheduler;
   __shared__ Barriers barriers;
   if (threadIdx.x == 0) {
-    ptx::prefetch_map(cache.map);
-    for (ptx::Barrier& barrier : barriers.landed) barrier.init(1);
+    if (kUsesTma) ptx::prefetch_map(cache.map);
+    for (ptx::Barrier& barrier : barriers.full) barrier.init(kUsesTma ? 1 : kWarpgroup);
     ptx::fence_async_proxy();
   }
 
-  unsigned use = 0;
-  for (scheduler.start_early(p, schedule); scheduler.has_split(); scheduler.advance(p, schedule))
-    attend<T>(p, schedule, cache, scheduler.split(), shared_storage<Tiles>(), barriers, use);
+  const Params& p = specialized<kPagedAttention>(params);
+  Mla<T, kUsesTma> mla{p, schedule, cache, shared_storage<Tiles<T>, kSmemBytes>(), barriers};
+  for (scheduler.start_early(params, schedule); scheduler.has_split();
+       scheduler.advance(p, schedule))
+    mla.attend(scheduler.split());
 }
 
 }  // namespace
 
-void launch_mla(const Params& p, SplitPlan& schedule, const Context& on) {
-  lay_out_split(p, kKeys, 1, schedule, on);
-  schedule.prefetched_keys = kStages * kKeys;
+void launch_mla(const Params& p, const SplitPlan& schedule, const Context& on) {
+  const LaunchShape shape{dim3(schedule.team_size, schedule.teams), kThreads, kSmemBytes};
   with_type(p.format, [&](auto type) {
-    launch(mla_kernel<decltype(type)>,
-           {dim3(schedule.team_size, schedule.teams), kWarps * 32, kSmemBytes<Tiles>}, on, p,
-           schedule, map_cache(p, p.key, 0, kKeys));
+    using T = decltype(type);
+    if (is_readable_by_tma(p))
+      return launch(mla_kernel<T, true>, shape, on, p, schedule, map_cache<T>(p, p.key, 0, kKeys));
+    launch(mla_kernel<T, false>, shape, on, p, schedule, CacheMap{});
   });
 }
 

@@ -1,8 +1,10 @@
-// New keys and values go to the cache, by the lanes and parts of heads.cuh. kFormat is the cache's:
-// T itself, codes with fixed scales, or any unsigned format for groups of 4-bit or 8-bit codes.
+// New keys and values go to the cache, by the lanes and parts of norm_rope.cuh. kFormat is the
+// cache's: T itself, codes with fixed scales, or any unsigned format for groups of 4-bit or 8-bit
+// codes.
 #pragma once
 
 #include "cuda/common/norm_rope.cuh"
+#include "cuda/common/rows.cuh"
 
 namespace ortops::cuda {
 
@@ -23,8 +25,8 @@ ORTOPS_DEVICE void write_codes(const Cache& cache, int slot, int head, int chann
 // The ranges of the groups that a lane's two chunks are in, as pairs of -min and max. A group is
 // whole chunks, but rotary decides which lanes have them.
 template <class T>
-ORTOPS_DEVICE void find_spans(const Cache& cache, int lanes, const HeadPart& part,
-                              const int (&groups)[2], uint32_t (&spans)[2]) {
+ORTOPS_DEVICE void find_ranges(const Cache& cache, int lanes, const HeadPart& part,
+                               const int (&groups)[2], uint32_t (&ranges)[2]) {
   constexpr int kAtOnce = 4;  // groups, whose shuffles overlap
   const uint32_t empty = pack<T>(-INFINITY, -INFINITY);
   uint32_t own[2];
@@ -49,11 +51,12 @@ ORTOPS_DEVICE void find_spans(const Cache& cache, int lanes, const HeadPart& par
 #pragma unroll 1
     for (int bit = 1; bit < lanes; bit *= 2) {
 #pragma unroll
-      for (uint32_t& span : found) span = pair_max<T>(span, __shfl_xor_sync(kAllLanes, span, bit));
+      for (uint32_t& range : found)
+        range = pair_max<T>(range, __shfl_xor_sync(kAllLanes, range, bit));
     }
 #pragma unroll
     for (int e = 0; e < 2 * kAtOnce; ++e) {
-      if (groups[e % 2] == first + e / 2) spans[e % 2] = found[e / 2];
+      if (groups[e % 2] == first + e / 2) ranges[e % 2] = found[e / 2];
     }
   }
 }
@@ -68,15 +71,15 @@ ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head, const He
 #pragma unroll
   for (int c = 0; c < 2; ++c)
     groups[c] = layout.channel(c) < cache.width ? cache.group_of(layout.channel(c)) : -1;
-  uint32_t spans[2] = {};
-  find_spans<T>(cache, layout.parts(), part, groups, spans);
+  uint32_t ranges[2] = {};
+  find_ranges<T>(cache, layout.parts(), part, groups, ranges);
 
   uint8_t* row = cache.row(slot, head);
 #pragma unroll
   for (int c = 0; c < 2; ++c) {
     if (slot == kNoSlot || groups[c] < 0) continue;
-    const float2 span = unpack<T>(spans[c]);
-    const Affine map = cache.fit_range(-span.x, span.y, largest);
+    const float2 range = unpack<T>(ranges[c]);
+    const Affine map = cache.fit_range(-range.x, range.y, largest);
     uint32_t halves[2] = {};  // four codes each
 #pragma unroll
     for (int i = 7; i >= 0; --i) {
@@ -94,64 +97,19 @@ ORTOPS_DEVICE void write_groups(const Cache& cache, int slot, int head, const He
   }
 }
 
-// So much of an array may start on its way to L2 while the previous kernel ends.
-constexpr int kEarlyChannels = 2 << 20;
-constexpr int kLineChannels = 64;
-
-ORTOPS_DEVICE bool is_early(const Problem& p, int token) {
-  return int64_t{token} * p.kv_heads * p.head_size < kEarlyChannels;
-}
-
-// Starts a head of the new K and V on its way to L2, a line for each of its first parts. Unlike a
-// load, this may come before the wait for the kernel that writes them.
-ORTOPS_DEVICE void prefetch_new_head(const Problem& p, int token, int head, int part) {
-  const auto prefetch = [&](const Tokens& array, int width) {
-    const Half* first = static_cast<const Half*>(array.data) + array.index(token, head);
-    if (part * kLineChannels < width) ptx::prefetch_line(first + part * kLineChannels);
-  };
-  prefetch(p.new_key, p.head_size);
-  prefetch(p.new_value, p.new_value.data ? p.value_size : 0);
-}
-
-// Where one part of one head of a new token's K and V lies.
-struct NewSource {
-  ORTOPS_DEVICE NewSource(const Problem& p, int token, int head, int part, int lanes, bool valid)
-      : layout(p.rotary, part, lanes),
-        head(head),
-        key(layout.locate(p.new_key.data, p.new_key.index(token, head), valid ? p.head_size : 0)),
-        value(layout.locate(p.new_value.data, p.new_value.index(token, head),
-                            valid && p.new_value.data ? p.value_size : 0)) {}
-
-  ORTOPS_DEVICE void prefetch() const {
-    key.prefetch();
-    value.prefetch();
-  }
-
-  HeadLayout layout;
-  int head;
-  PartSource key, value;
-};
-
-// That part. Making it starts the loads.
+// One part of one head of a new token's K and V. Making it starts the loads.
 template <class T, Format kFormat>
 class NewPart {
  public:
-  ORTOPS_DEVICE NewPart(const Problem& p, const NewSource& source)
+  ORTOPS_DEVICE NewPart(const Problem& p, int token, int head, const HeadLayout& layout, bool valid)
       : p_(p),
-        head_(source.head),
-        key_{source.key.load()},
-        value_(source.value.load()),
-        transform_(p, p.key_norm, source.layout) {}
+        head_(head),
+        key_{layout.load(p.new_key.data, p.new_key.index(token, head), valid ? p.head_size : 0)},
+        value_(layout.load(p.new_value.data, p.new_value.index(token, head),
+                           valid && p.new_value.data ? p.value_size : 0)),
+        transform_(p, p.key_norm, layout) {}
 
   ORTOPS_DEVICE void transform(const TableRows& rows) { transform_.apply(key_, rows); }
-
-  // The steps of `transform`, for a caller that has other work between them.
-  template <class Rows>
-  ORTOPS_DEVICE HeadPart cos_sin(const Rows& table_rows) const {
-    return transform_.cos_sin(table_rows);
-  }
-  ORTOPS_DEVICE void normalize() { transform_.normalize(key_[0]); }
-  ORTOPS_DEVICE void rotate(const HeadPart& cos_sin) { transform_.rotate(key_, {cos_sin}); }
 
   ORTOPS_DEVICE void write(int slot) const {
     if constexpr (is_unsigned(kFormat)) {
@@ -200,8 +158,9 @@ ORTOPS_DEVICE void append_within(const Problem& p, const Sequence& s, KeyRange k
   for (int first = greater(keys.begin - s.past, 0); first < end; first += threads / kLanes) {
     const int query = first + thread / kLanes;
     const bool real = query < end;
-    const TableRows table_rows(p, s, query, real);
-    NewPart<T, kFormat> part(p, {p, s.first_token + query, head, thread % kLanes, kLanes, real});
+    const TableRows table_rows(p, source_of(s, query), real);
+    NewPart<T, kFormat> part(p, s.first_token + query, head, {p.rotary, thread % kLanes, kLanes},
+                             real);
     const Entry entry = real ? entry_of(p, s, s.past + query) : Entry{};
     part.transform(table_rows);
     part.write(real ? slot_of(p, entry) : kNoSlot);

@@ -35,9 +35,11 @@ class Row {
   ORTOPS_DEVICE void rotate(const Sequence& s, int query) {
     const Rotary& rotary = p_.rotary;
     if (!rotary.cos) return;
+    const bool has_row = !rotary.position_ids || is_table_row(p_, s.first_token + query);
     for (int i = lane_index(); i < rotary.pairs; i += 32) {
-      const int64_t at = int64_t{rotary_row(p_, s, query, rotary.axis_of(i))} * rotary.pairs + i;
-      const float cos = load_float(p_.format, rotary.cos, at),
+      const int64_t at =
+          int64_t{has_row ? rotary_row(p_, s, query, rotary.axis_of(i)) : 0} * rotary.pairs + i;
+      const float cos = has_row ? load_float(p_.format, rotary.cos, at) : NAN,
                   sin = load_float(p_.format, rotary.sin, at);
       float* first = x_ + rotary.offset + (rotary.interleaved ? 2 * i : i);
       float* second = first + (rotary.interleaved ? 1 : rotary.pairs);
@@ -104,7 +106,7 @@ class Row {
 // A token's rows are `kv_heads` of K, as many of V, and then `query_heads` of Q.
 __global__ void __launch_bounds__(kWarps * 32, 8)
     append_generic_kernel(const __grid_constant__ Params p, int kv_heads, int query_heads,
-                          void* queries) {
+                          void* queries, const Routing done) {
   extern __shared__ float row_shared[];
   ptx::begin_kernel();
   Row row(p, row_shared + threadIdx.x / 32 * widest(p));
@@ -118,12 +120,11 @@ __global__ void __launch_bounds__(kWarps * 32, 8)
                is_value = !is_key && !is_query;
     const int head = is_key ? index : index - (is_query ? 2 : 1) * kv_heads;
     const Tokens& source = is_key ? p.new_key : is_query ? p.query : p.new_value;
-    if (!source.data) continue;
+    const Sequence s = owner_of(p, token);
+    if (!source.data || !owns(s, token) || done.is_prefill(s)) continue;
     row.read(is_query ? p.query_format : p.format, source, token, head,
              is_value ? p.value_size : p.head_size, is_query ? query_factor : 1.f);
 
-    const Sequence s = owner_of(p, token);
-    if (!owns(s, token)) continue;
     if (!is_value) {
       row.normalize(is_key ? p.key_norm : p.query_norm);
       row.rotate(s, token - s.first_token);
@@ -145,12 +146,13 @@ __global__ void __launch_bounds__(kWarps * 32, 8)
 
 }  // namespace
 
-void launch_append_generic(const Params& p, bool append, void* queries, const Context& on) {
+void launch_append_generic(const Params& p, bool append, void* queries, const Routing& done,
+                           const Context& on) {
   const int kv_heads = append ? p.kv_heads : 0, query_heads = queries ? p.heads : 0;
   LaunchShape shape =
       cover(int64_t{p.lengths.tokens} * (2 * kv_heads + query_heads) * 32, on, kWarps * 32);
   shape.smem_bytes = kWarps * widest(p) * sizeof(float);
-  launch(append_generic_kernel, shape, on, p, kv_heads, query_heads, queries);
+  launch(append_generic_kernel, shape, on, p, kv_heads, query_heads, queries, done);
 }
 
 }  // namespace ortops::cuda

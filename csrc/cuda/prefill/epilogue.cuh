@@ -1,111 +1,98 @@
-// How a warp takes its rows of the output from accumulators to a tile, and from there through the
-// gate to memory.
+// The epilogue of every prefill kernel. A warp normalizes and gates its 16 rows, and stores them
+// straight from its registers. That needs no shared memory and no barrier.
 #pragma once
 
-#include "cuda/prefill/tile_rows.cuh"
+#include "cuda/common/softmax.cuh"
 
 namespace ortops::cuda {
 
-// An accumulator has 16 rows.
-template <class T, int kBlocks, int kRows, int kHeadDim>
-ORTOPS_DEVICE void deposit_rows(const float (&output)[kBlocks][4], const float (&factors)[2],
-                                Tile<kRows, kHeadDim>& target, int first_row) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int e = 0; e < kBlocks * 2; ++e) {
-    const int n = e / 2, i = e % 2;
-    reinterpret_cast<uint32_t*>(target.at(first_row + lane / 4 + 8 * i, n))[lane % 4] =
-        pack<T>(output[n][2 * i] * factors[i], output[n][2 * i + 1] * factors[i]);
-  }
-}
-
 template <class T>
-ORTOPS_DEVICE float2 halves_of(uint32_t pair) {
-  return unpack<T>(pair_times<T>(pair, pack<T>(0.5f, 0.5f)));
+ORTOPS_DEVICE const T* gate_of(const Params& p, const RowTile& tile, RowPlace place) {
+  return static_cast<const T*>(p.gate.data) +
+         p.gate.index(tile.sequence.first_token + place.query, place.head);
 }
 
-// Of twice `half`. By tanh, which is one slow instruction where an exponential and a division are
-// two.
-ORTOPS_DEVICE float scaled_sigmoid(float half, float scale = 1.f) {
-  return ptx::tanh(half) * (0.5f * scale) + 0.5f * scale;
-}
-
+// Starts the warp's rows of the gate on their way to L2, up to 512 bytes of each.
 template <class T>
-ORTOPS_DEVICE Chunk sigmoids_of(Chunk gate) {
-#pragma unroll
-  for (uint32_t& pair : gate.pairs) {
-    const float2 halves = halves_of<T>(pair);
-    pair = pack<T>(scaled_sigmoid(halves.x), scaled_sigmoid(halves.y));
-  }
-  return gate;
-}
-
-ORTOPS_SHARED Tokens output_of(const Params& p) {
-  return {p.output, int64_t{p.heads} * p.value_size, p.value_size};
-}
-
-// Writes the 16 rows from `first_row` on, with the gate, if there is one, in registers.
-template <class T, int kValueDim, class Rows>
-ORTOPS_DEVICE void gate_and_store_rows(const Params& p, const RowTile& tile, int kv_head,
-                                       int first_row, const Rows& source) {
-  using Share = RowShare<kValueDim>;
-  constexpr int kOwnRows = 4;
-  Share gates[kOwnRows] = {};
-  if (p.gate.data) {
-    const RowPlaces places(p, p.gate, tile, kv_head, first_row);
-    // Padding repeats the last chunk, so that no load needs a condition.
-    const unsigned last = (p.value_size >> 3) - 1;
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const Chunk* row = places[Share::row(i)];
-      Share::each_slab([&](int slab) {
-        gates[i].chunks[slab] = load_chunk(row + lesser(Share::chunk(slab), last), 0, true);
-      });
-    }
-  }
-
-  const RowPlaces outputs(p, output_of(p), tile, kv_head, first_row);
-  const int rows = tile.rows - first_row;
-  __syncwarp();
-  Share shares[kOwnRows];
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) shares[i] = Share::read(source, first_row, i);
-  // A row's sigmoids are found while the row before is on its way out.
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    Chunk* target = outputs[Share::row(i)];
-    if (p.gate.data) {
-#pragma unroll
-      for (Chunk& gate : gates[i].chunks) gate = sigmoids_of<T>(gate);
-      shares[i].template multiply<T>(gates[i]);
-    }
-    shares[i].write(target, p.value_size, Share::row(i) < rows);
-  }
-  __syncwarp();
-}
-
-// Writes the 16 finished rows from `first_row` on; `source` may hold one warpgroup's alone. The
-// loop is rolled as in `copy_rows`. `change` gets each share, and the row and number that it was
-// read by.
-template <int kRows, int kHeadDim, class Change = Nothing>
-ORTOPS_DEVICE void store_rows(const Params& p, const RowTile& tile, int kv_head, int first_row,
-                              const Tile<kRows, kHeadDim>& source, Change change = {}) {
-  using Share = RowShare<kHeadDim>;
-  const RowPlaces outputs(p, output_of(p), tile, kv_head, first_row);
-  const int rows = tile.rows - first_row;
-  __syncwarp();
+ORTOPS_DEVICE void prefetch_gate(const Params& p, const WorkTile& tile, int first_row) {
+  const int column = tile.first_column + lane_index() % 4 * (128 / sizeof(T));
+  if (!p.gate.data || column >= p.value_size) return;
 #pragma unroll 1
-  for (int done = 0; done < 16; done += 8) {
-    const int from = unsigned(first_row) % kRows + done;
-    Share shares[] = {Share::read(source, from, 0), Share::read(source, from, 1)};
+  for (int i = 0; i < 2; ++i)
+    ptx::prefetch_line(gate_of<T>(p, tile, place_in(p, tile, lane_row(first_row, i))) + column);
+}
+
+// Multiplies by the gate's sigmoid. For 16 bits it goes by tanh, which is one slow instruction
+// where an exponential and a division are two.
+template <class T, int kBlocks>
+ORTOPS_DEVICE void apply_gate(const Params& p, const RowTile& tile, int first_row, int first_column,
+                              float (&o)[kBlocks][4]) {
+  const int columns = p.value_size - first_column;
+  const T* gates[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = done + Share::row(i);
-      change(shares[i], from, i);
-      shares[i].write(outputs[row], p.value_size, row < rows);
+  for (int i = 0; i < 2; ++i)
+    gates[i] = gate_of<T>(p, tile, place_in(p, tile, lane_row(first_row, i))) + first_column;
+  if constexpr (sizeof(T) == 4) {
+    const int own = lane_index() % 4 * 2;
+    for_each_element(o, [&](float& value, int i, int column) {
+      value *= sigmoid(column < columns ? gates[i][own + column] : 0.f);
+    });
+  } else {
+    Chunk chunks[kBlocks / 2];
+#pragma unroll
+    for (int e = 0; e < kBlocks / 2; ++e) {
+      const int column = e / 2 * 32 + lane_index() % 4 * 8;
+      chunks[e] = load_chunk(gates[e % 2], column, column < columns);
+    }
+#pragma unroll
+    for (int e = 0; e < kBlocks / 2; ++e) {
+      transpose_quad(chunks[e].pairs);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        o[e / 2 * 4 + j / 2][e % 2 * 2 + j % 2] *=
+            0.5f * ptx::tanh(0.5f * channel_of<T>(chunks[e], j)) + 0.5f;
+      }
     }
   }
-  __syncwarp();
+}
+
+// Writes a chunk at an index of the output.
+struct StoreChunk {
+  ORTOPS_DEVICE void operator()(const Params& p, int64_t index, const Chunk& chunk) const {
+    store_chunk(static_cast<Half*>(p.output) + index, chunk);
+  }
+};
+
+// `o` has the columns from `first_column` on.
+template <class T, class Store = StoreChunk, int kBlocks>
+ORTOPS_DEVICE void store_output(const Params& p, const RowTile& tile, int first_row,
+                                int first_column, float (&o)[kBlocks][4],
+                                const float (&factors)[2]) {
+  if (p.gate.data) apply_gate<T>(p, tile, first_row, first_column, o);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int row = lane_row(first_row, i);
+    const int columns = row < tile.rows ? p.value_size - first_column : 0;
+    const int64_t first =
+        int64_t{output_row(p, tile.sequence, place_in(p, tile, row))} * p.value_size + first_column;
+    if constexpr (sizeof(T) == 4) {
+      float2* pairs = static_cast<float2*>(p.output) + first / 2 + lane_index() % 4;
+#pragma unroll
+      for (int n = 0; n < kBlocks; ++n) {
+        if (n * 8 < columns)
+          pairs[n * 4] = {o[n][2 * i] * factors[i], o[n][2 * i + 1] * factors[i]};
+      }
+    } else {
+#pragma unroll
+      for (int c = 0; c < kBlocks / 4; ++c) {
+        Chunk chunk =
+            make_chunk<T>([&](int j) { return o[c * 4 + j / 2][2 * i + j % 2] * factors[i]; });
+        transpose_quad(chunk.pairs);
+        const int column = c * 32 + lane_index() % 4 * 8;
+        if (column < columns) Store()(p, first + column, chunk);
+      }
+    }
+  }
 }
 
 }  // namespace ortops::cuda

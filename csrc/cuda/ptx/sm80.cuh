@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -13,6 +14,7 @@ namespace ortops::cuda {
 
 using Half = __half;
 using BFloat = __nv_bfloat16;
+using Float8 = __nv_fp8_e4m3;
 
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Half>;
@@ -25,8 +27,9 @@ ORTOPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Programmatic dependent launch: on Hopper a kernel may start before the previous one has ended.
-// Every kernel waits before it exits, so waiting for one is waiting for all before it.
+// Programmatic dependent launch: from Hopper on, a kernel may start before the previous one has
+// ended. Every kernel waits before it exits, so waiting for one is waiting for all before it. What
+// the previous kernel may still write is only prefetched before the wait, or read again after it.
 // No kernel may use `__ldg` or `__restrict__`: the compiler moves such loads ahead of the wait.
 ORTOPS_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -126,10 +129,22 @@ ORTOPS_DEVICE uint2 load_shared(uint32_t address) {
   return words;
 }
 
-ORTOPS_DEVICE void load_shared(float (&words)[4], uint32_t address) {
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(words[0]), "=f"(words[1]), "=f"(words[2]), "=f"(words[3])
+ORTOPS_DEVICE uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+ORTOPS_DEVICE void load_shared(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
+               : "memory");
+}
+
+ORTOPS_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
@@ -177,6 +192,14 @@ ORTOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 #undef ORTOPS_MMA
 }
 
+// c (16x8) += a (16x8) * b (8x8), on the top 19 bits of each float.
+ORTOPS_DEVICE void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // (a & mask) | b in one instruction, where the compiler would spend one on each constant.
 ORTOPS_DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
@@ -203,17 +226,6 @@ ORTOPS_DEVICE float tanh(float x) {
 // Named barriers; 0 is __syncthreads.
 ORTOPS_DEVICE void sync_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-// `sync_barrier` that says whether any thread gave true.
-ORTOPS_DEVICE bool any_at_barrier(int id, int threads, bool value) {
-  uint32_t any;
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
-      : "=r"(any)
-      : "r"(id), "r"(threads), "r"(uint32_t{value})
-      : "memory");
-  return any;
 }
 
 ORTOPS_DEVICE void arrive_at_barrier(int id, int threads) {

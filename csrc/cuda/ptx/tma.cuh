@@ -1,4 +1,4 @@
-// Hopper's copy engine, and the barriers that it signals.
+// Hopper's tensor memory accelerator (TMA), and the barriers that it signals.
 #pragma once
 
 #include <cuda.h>
@@ -56,7 +56,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// Orders this thread's shared-memory accesses before those of TMA and of wgmma.
+// Orders this thread's shared-memory accesses before those of TMA and wgmma.
 ORTOPS_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -64,13 +64,6 @@ ORTOPS_DEVICE void fence_async_proxy() {
 // The same for its writes to global memory.
 ORTOPS_DEVICE void fence_async_proxy_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
-}
-
-// True in one lane of a whole warp, and always in the same.
-ORTOPS_DEVICE bool is_elected() {
-  uint32_t elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
-  return elected;
 }
 
 // What lies outside the tensor arrives as zeros. What is read once is the first to leave L2.
@@ -88,20 +81,6 @@ ORTOPS_DEVICE void tma_load(uint32_t target, const CUtensorMap& map, int x, int 
     ORTOPS_LOAD_BOX("", "");
   }
 #undef ORTOPS_LOAD_BOX
-}
-
-// What lies outside the tensor is left out.
-ORTOPS_DEVICE void tma_store(uint32_t source, const CUtensorMap& map, int x, int y, int z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
-          source),
-      "l"(&map), "r"(x), "r"(y), "r"(z)
-      : "memory");
-}
-
-// Returns when the sources of the thread's `tma_store`es may change.
-ORTOPS_DEVICE void finish_reading_boxes() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 ORTOPS_DEVICE void prefetch_map(const CUtensorMap& map) {

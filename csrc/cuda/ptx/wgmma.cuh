@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix products. Accumulators have the layout of `mma`: warp w holds rows
+// Hopper's warpgroup MMAs. Accumulators have the layout of `mma`: warp w holds rows
 // 16w..16w+15, and element [n] is columns 8n..8n+7.
 #pragma once
 
@@ -44,13 +44,6 @@ ORTOPS_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The reverse of `load_matrices`.
-ORTOPS_DEVICE void store_matrices(uint32_t row, const uint32_t (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-               : "memory");
-}
-
 // Keeps the compiler from moving accesses to an accumulator across a fence or a wait.
 template <int kBlocks>
 ORTOPS_DEVICE void pin(float (&c)[kBlocks][4]) {
@@ -61,8 +54,8 @@ ORTOPS_DEVICE void pin(float (&c)[kBlocks][4]) {
 }
 
 // clang-format off
-#define ORTOPS_NAMES_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define ORTOPS_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define ORTOPS_NAMES_64 ORTOPS_NAMES_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define ORTOPS_NAMES_80 ORTOPS_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define ORTOPS_NAMES_128 ORTOPS_NAMES_80 \
@@ -76,40 +69,46 @@ ORTOPS_DEVICE void pin(float (&c)[kBlocks][4]) {
 
 #define ORTOPS_COLUMNS_8(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 #define ORTOPS_COLUMNS_16(n) ORTOPS_COLUMNS_8(n), ORTOPS_COLUMNS_8(n + 1)
-#define ORTOPS_COLUMNS_64(n) \
-  ORTOPS_COLUMNS_16(n), ORTOPS_COLUMNS_16(n + 2), ORTOPS_COLUMNS_16(n + 4), ORTOPS_COLUMNS_16(n + 6)
+#define ORTOPS_COLUMNS_32(n) ORTOPS_COLUMNS_16(n), ORTOPS_COLUMNS_16(n + 2)
+#define ORTOPS_COLUMNS_64(n) ORTOPS_COLUMNS_32(n), ORTOPS_COLUMNS_32(n + 4)
 #define ORTOPS_COLUMNS_80(n) ORTOPS_COLUMNS_64(n), ORTOPS_COLUMNS_16(n + 8)
 #define ORTOPS_COLUMNS_128(n) ORTOPS_COLUMNS_64(n), ORTOPS_COLUMNS_64(n + 8)
 #define ORTOPS_COLUMNS_256(n) ORTOPS_COLUMNS_128(n), ORTOPS_COLUMNS_128(n + 16)
 
-#define ORTOPS_WGMMA_OF(TYPE, N, OPERANDS, ...)                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE   \
+#define ORTOPS_WGMMA_OF(K_AND_TYPES, N, OPERANDS, ...)                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N K_AND_TYPES                \
                " {" ORTOPS_NAMES_##N "}, " OPERANDS ";"                          \
                : ORTOPS_COLUMNS_##N(0) : __VA_ARGS__)
-#define ORTOPS_WGMMA(N, OPERANDS, ...)                                           \
-  if constexpr (kBlocks * 8 == N && kIsHalf<T>) {                                \
-    ORTOPS_WGMMA_OF("f16", N, OPERANDS, __VA_ARGS__);                            \
+// Only 16-bit operands can be transposed, so float8 takes no flags for that.
+#define ORTOPS_WGMMA(N, OPERANDS, TRANSPOSES, ...)                               \
+  if constexpr (kBlocks * 8 == N && sizeof(T) == 1) {                            \
+    ORTOPS_WGMMA_OF("k32.f32.e4m3.e4m3", N, OPERANDS, __VA_ARGS__);              \
+  } else if constexpr (kBlocks * 8 == N && kIsHalf<T>) {                         \
+    ORTOPS_WGMMA_OF("k16.f32.f16.f16", N, OPERANDS TRANSPOSES, __VA_ARGS__);     \
   } else if constexpr (kBlocks * 8 == N) {                                       \
-    ORTOPS_WGMMA_OF("bf16", N, OPERANDS, __VA_ARGS__);                           \
+    ORTOPS_WGMMA_OF("k16.f32.bf16.bf16", N, OPERANDS TRANSPOSES, __VA_ARGS__);   \
   }
 
-// c (+)= a * b^T for 16 channels: the scores of queries a and keys b.
+// c (+)= a * b^T over 32 bytes of each row, with both operands in shared memory.
 template <class T, bool kAccumulate, int kBlocks>
 ORTOPS_DEVICE void wgmma_ss(float (&c)[kBlocks][4], Descriptor a, Descriptor b) {
-  static_assert(kBlocks == 8 || kBlocks == 10 || kBlocks == 16);
-  ORTOPS_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a.bits()), "l"(b.bits()), "n"(+kAccumulate))
-  ORTOPS_WGMMA(80, "%40, %41, %42, 1, 1, 0, 0", "l"(a.bits()), "l"(b.bits()), "n"(+kAccumulate))
-  ORTOPS_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a.bits()), "l"(b.bits()), "n"(+kAccumulate))
+  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 10 || kBlocks == 16);
+#define ORTOPS_INPUTS "l"(a.bits()), "l"(b.bits()), "n"(+kAccumulate)
+  ORTOPS_WGMMA(32, "%16, %17, %18, 1, 1", ", 0, 0", ORTOPS_INPUTS)
+  ORTOPS_WGMMA(64, "%32, %33, %34, 1, 1", ", 0, 0", ORTOPS_INPUTS)
+  ORTOPS_WGMMA(80, "%40, %41, %42, 1, 1", ", 0, 0", ORTOPS_INPUTS)
+  ORTOPS_WGMMA(128, "%64, %65, %66, 1, 1", ", 0, 0", ORTOPS_INPUTS)
+#undef ORTOPS_INPUTS
 }
 
-// c += a * b for 16 keys: weights a in registers, and values b.
+// With a in registers: c += a * b over 16 rows of b, or for float8 c += a * b^T over 32 columns.
 template <class T, int kBlocks>
 ORTOPS_DEVICE void wgmma_rs(float (&c)[kBlocks][4], const uint32_t (&a)[4], Descriptor b) {
   static_assert(kBlocks == 8 || kBlocks == 16 || kBlocks == 32);
 #define ORTOPS_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits())
-  ORTOPS_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", ORTOPS_INPUTS)
-  ORTOPS_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", ORTOPS_INPUTS)
-  ORTOPS_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1", ORTOPS_INPUTS)
+  ORTOPS_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1", ", 1", ORTOPS_INPUTS)
+  ORTOPS_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1", ", 1", ORTOPS_INPUTS)
+  ORTOPS_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1", ", 1", ORTOPS_INPUTS)
 #undef ORTOPS_INPUTS
 }
 // clang-format on
