@@ -18,7 +18,7 @@ case $tool in
       -k "not cuda and not memory and not scratch and not torch" "$@"
     ;;
   memcheck) tests=tests/operators ;;
-  racecheck) tests=tests/operators/test_kernels.py ;;
+  racecheck) tests=tests/operators/kernels ;;
   *)
     echo "usage: $0 cpu|memcheck|racecheck [pytest arguments]" >&2
     exit 2

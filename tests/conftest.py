@@ -38,6 +38,14 @@ def gpu(request):
 
 
 @pytest.fixture
+def small_gpu(gpu, monkeypatch):
+    """The GPU with the limits of an RTX card: no wgmma, and 99 KB of shared memory."""
+    monkeypatch.setenv("ORTOPS_FORCE_SM80", "1")
+    monkeypatch.setenv("ORTOPS_SHARED_MEMORY_KB", "99")
+    return gpu
+
+
+@pytest.fixture
 def ortops(capsys, monkeypatch, tmp_path):
     """Runs the command line with an empty cache; returns its status, output and errors."""
     monkeypatch.setenv("ORTOPS_CACHE", str(tmp_path / "cache"))

@@ -266,7 +266,12 @@ class _Paged(_Builder):
         needed = -(-case.totals // size)
         spare, *owned = np.split(self.rng.permutation(needed.sum() + 2), offsets(needed)[:-1] + 2)
         live = np.zeros((needed.sum() + 2, size), bool)
-        table = np.full((len(needed), needed.max(initial=0) + 1), -1, np.int32)
+        width = max(needed.max(initial=0) + 1, case.table_keys // size)
+        table = np.full((len(needed), width), -1, np.int32)
+        longest = {}
+        for b in sorted(range(len(case.prefixes)), key=lambda b: -case.prefixes[b][1]):
+            label, keys = case.prefixes[b]
+            owned[b][: keys // size] = longest.setdefault(label, owned[b])[: keys // size]
         table[::2] = spare[0]  # past their end, tables hold -1 or a stale block
         slots = []
         for b, (blocks, (past, count)) in enumerate(zip(owned, case.lengths)):

@@ -77,6 +77,8 @@ class Case:
     float8: str = ""  # of FLOAT8: query, cache and output
     fp8_compute: bool = False
     shared_blocks: bool = False  # all sequences read the same first block
+    prefixes: tuple = ()  # (label, keys) per sequence: those with one label begin with its blocks
+    table_keys: int = 0  # the block table has room for at least so many
 
     # The data
     poison: bool = False  # NaN and Inf wherever no query looks
