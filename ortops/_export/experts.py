@@ -69,11 +69,12 @@ def _moe(experts: Any, attributes: dict[str, Any], *args: Any, **kwargs: Any) ->
     """MoE routes by a softmax of its own. It is given logits that reproduce the router's choice."""
     tokens, chosen, weights = *args, *kwargs.values()
     first, second = _projection(experts, "gate_up_proj"), _projection(experts, "down_proj")
-    weights = weights.float()
-    # Relative to the largest, the logarithms lose least when they are rounded to 16 bits.
-    logits = (weights / weights.amax(-1, keepdim=True).clamp(min=1e-30)).log()
+    weights = weights.float().clamp(min=1e-30)
+    total = weights.sum(-1, keepdim=True)
+    # Relative to the mean, the logarithms lose least when they are rounded to 16 bits.
+    logits = (weights / total * chosen.shape[1]).log()
     routes = torch.full((tokens.shape[0], first[0].shape[0]), _NOT_CHOSEN)
-    routes = routes.scatter(1, chosen, logits.clamp(min=_NOT_CHOSEN / 2))
+    routes = routes.scatter(1, chosen, logits)
     domain = STOCK if attributes["activation_type"] == "swiglu" else FALLBACK
     (mean,) = emit(
         f"{domain}::MoE",
@@ -83,7 +84,7 @@ def _moe(experts: Any, attributes: dict[str, Any], *args: Any, **kwargs: Any) ->
         normalize_routing_weights=1,
         **attributes,
     )
-    return mean * weights.sum(-1, keepdim=True).to(tokens.dtype)
+    return mean * total.to(tokens.dtype)
 
 
 def _grouped(experts: Any, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import onnxscript.optimizer
+import onnxscript.rewriter
 import torch
 from onnx_ir.passes import common
 
@@ -33,6 +34,10 @@ from ortops.passes.graph.flow import remove_dead_code
 
 # Sizes that differ from each other and from 1, or the tracer ties them together.
 _BATCH, _CACHED, _NEW = 3, 5, 4
+# The fusion of RMS norms knows only the second spelling.
+_RSQRT = onnxscript.rewriter.pattern.RewriteRule(
+    lambda op, x: op.Pow(x, -0.5), lambda op, x: op.Reciprocal(op.Sqrt(x))
+)
 
 
 class _Step(torch.nn.Module):
@@ -90,6 +95,7 @@ def trace(decoder: Decoder) -> ir.Model:
     common.ClearMetadataAndDocStringPass()(model)
     with weights_as_inputs(graph):
         onnxscript.optimizer.optimize(model)
+        onnxscript.rewriter.rewrite(model, [_RSQRT])
     widen_forbidden_nodes(model)
     expand_repeats(graph)
     _make_optional(model, DEEPSTACK)
