@@ -18,6 +18,8 @@ from ortops._errors import OrtopsError
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}
 _TOLERANCES = {np.float32: 1e-3, np.float16: 0.03}
+# Of float inputs. At 1, a change in their last bit moves T5's logits by more than the tolerance.
+_DEVIATION = 0.25
 
 
 class FusionSuite(Suite[Model]):
@@ -94,7 +96,7 @@ def _random_input(model: Model, given: ort.NodeArg, batch: int) -> np.ndarray:
         raise OrtopsError(f"{model.file} has an unexpected input, '{name}'")
     shape = (batch, *shapes[0])
     if dtype != np.int64:
-        return random.standard_normal(shape, np.float32).astype(dtype)
+        return (_DEVIATION * random.standard_normal(shape, np.float32)).astype(dtype)
     return (
         random.integers(3, 1000, shape)
         if name == "input_ids"
