@@ -7,7 +7,7 @@ from bisect import bisect_left
 import numpy as np
 import onnxruntime as ort
 
-from ortops._errors import OrtopsError
+from ortops._errors import OrtopsError, one_line
 from ortops._generate.cache import allocate_cache, bind_in_place, fill_table, plan_cache
 from ortops._generate.decoder import Decoder
 from ortops._generate.request import Sequence
@@ -65,7 +65,11 @@ class PagedRunner(Runner):
             itertools.product(self._batches, self._contexts)
         ):
             step = _Step(self, rows, tokens=rows, longest=(1, context), graph_id=graph_id + 1)
-            step.run([])
+            try:
+                step.run([])
+            except Exception as error:  # ORT's exceptions share no narrower base
+                self._graphs.clear()
+                return _warn_of_no_graphs(error)
             self._graphs[rows, context] = step
 
     def _order(self, batch: list[Sequence]) -> list[Sequence]:
@@ -172,10 +176,12 @@ def _open(
         except OrtopsError as error:
             if "graph capture" not in str(error):
                 raise
-            warnings.warn(
-                "decoding without CUDA graphs: ONNX Runtime cannot capture this model", stacklevel=4
-            )
+            _warn_of_no_graphs(error.__cause__ or error)
     return decoder.open(options, device), False
+
+
+def _warn_of_no_graphs(cause: BaseException) -> None:
+    warnings.warn(f"decoding without CUDA graphs: {one_line(cause)}", stacklevel=5)
 
 
 def _buckets(first: int, last: int, factor: int) -> list[int]:

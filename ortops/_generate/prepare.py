@@ -74,7 +74,9 @@ def _convert(graph: Path, kv_cache: str | None, destination: Path) -> None:
             progress=progress,
         )
         try:
-            report = convert(paged=True, last_token_logits=True, kv_cache=kv_cache)
+            report = convert(
+                paged=True, last_token_logits=True, windowed_cache=True, kv_cache=kv_cache
+            )
         except OrtopsError as refusal:
             if kv_cache:
                 raise

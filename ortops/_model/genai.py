@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from ortops._errors import OrtopsError
 from ortops._model.folder import GENAI_CONFIG, ModelFolder, read_json, section
 from ortops._model.genai_config import describe
-from ortops._model.interface import has_stock_attention
+from ortops._model.interface import has_stock_attention, is_state
 from ortops._model.staging import staged
 from ortops._runtime.device import choose_device, cuda_obstacle, find_gpu
 from ortops._runtime.library import cuda_architectures, get_library_path
@@ -38,6 +39,7 @@ def prepare_folder(path: Path, device: str | None = None) -> str:
         if not _describes(config, folder, model):
             config, done = _new_config(config, folder, model), f"Wrote {file}, which loads"
             device = device or choose_device(None)
+            _warn_of_padding(model)
     if not section(config, "model", "decoder"):
         raise OrtopsError(f"{file} has no section model.decoder")
     options = config["model"]["decoder"].setdefault("session_options", {})
@@ -72,6 +74,18 @@ def _new_config(old: dict[str, Any], folder: ModelFolder, model: ir.Model) -> di
     return config
 
 
+def _warn_of_padding(model: ir.Model) -> None:
+    """genai's Generator pads prompts on the right, which only full attention can skip."""
+    names = [str(value.name) for value in model.graph.inputs]
+    windows = (node.attributes.get_int("local_window_size", 0) for node in model.graph)
+    if "block_table" not in names and (any(map(is_state, names)) or max(windows, default=0) > 0):
+        warnings.warn(
+            "padding passes through this model's states or windows, so genai's Generator cannot "
+            "batch prompts of unequal length; for that, fuse it with --paged and use the Engine",
+            stacklevel=3,
+        )
+
+
 def _can_capture(model: ir.Model) -> bool:
     """Whether genai can replay the model's steps from CUDA graphs.
 
@@ -87,7 +101,9 @@ def _set_device(config: dict[str, Any], device: str, captures: bool) -> None:
     if device == "cpu":
         options["provider_options"] = []
     elif not _asks_for_cuda(options):
-        options["provider_options"] = [{"cuda": {"enable_cuda_graph": str(int(captures))}}]
+        # TF32 would make an fp32 model's tokens depend on the size of the batch.
+        cuda = {"enable_cuda_graph": str(int(captures)), "use_tf32": "0"}
+        options["provider_options"] = [{"cuda": cuda}]
     batching = config.get("engine", {}).get("dynamic_batching", {})
     if batching and "num_blocks" not in batching:
         # genai sizes the cache by a GPU's free memory, and cannot do that on the CPU.

@@ -97,10 +97,11 @@ def _describe_engine(
     block_size: int,
 ) -> None:
     decoder = config["model"]["decoder"]
-    groups = {"paged_kv": "key", "fixed_conv": "conv", "fixed_recurrent": "recurrent"}
-    decoder["state_groups"] = [
-        {"kind": group, "layer_ids": layers[kind]} for group, kind in groups.items() if layers[kind]
-    ]
+    if layers["conv"] or layers["recurrent"]:  # only then, since a group allows one head size
+        groups = {"paged_kv": "key", "fixed_conv": "conv", "fixed_recurrent": "recurrent"}
+        decoder["state_groups"] = [
+            {"kind": name, "layer_ids": layers[of]} for name, of in groups.items() if layers[of]
+        ]
     batching = {"block_size": block_size}
     config["engine"] = {"dynamic_batching": batching}
     if WINDOWED_TABLE in inputs:
@@ -121,8 +122,15 @@ def _require_servable(inputs: dict[str, ir.Value], layers: dict[str, list[int]])
     unknown = sorted(inputs.keys() - known - {*_PLAIN_INPUTS})
     if not layers["key"]:
         raise OrtopsError("onnxruntime-genai serves decoders, and this model has no KV cache")
-    if layers["key"] != layers["value"]:
-        raise OrtopsError("onnxruntime-genai has no latent cache; fuse this model without --paged")
+    keys, values = (
+        [_shape(inputs[_LAYER_TENSORS[kind][0] % n])[-1] for n in layers[kind]]
+        for kind in ("key", "value")
+    )
+    if keys != values:
+        raise OrtopsError(
+            "onnxruntime-genai has no cache whose keys and values differ in size, as a latent "
+            "one's do; run this model with ortops.Generator"
+        )
     if unknown:
         remedy = "; fuse the model without --kv-cache" if is_cache(unknown[0]) else ""
         raise OrtopsError(f"onnxruntime-genai cannot feed the input {unknown[0]}{remedy}")

@@ -1,5 +1,6 @@
 """`ortops generate`."""
 
+import copy
 import io
 import json
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from toy_models import write_bigram_model, write_byte_tokenizer, write_scripted_model
 
@@ -22,6 +24,10 @@ def generate(ortops):
 
 def records(output):
     return [json.loads(line) for line in output.rstrip("\n").split("\n")]
+
+
+def converted(tmp_path):
+    return tmp_path.glob("cache/models/*/model/model.onnx")
 
 
 def test_generate_streams_text_and_says_where_it_ran(generate, paged, greedy, device):
@@ -88,6 +94,31 @@ def test_generate_converts_an_onnx_model_and_leaves_it_alone(generate, model, gr
     assert records(output)[0]["tokens"] == greedy(b"Hello", 10)
     assert "one at a time" not in errors
     assert before == {file: file.stat().st_mtime_ns for file in folder.iterdir()}
+
+
+def test_a_quantized_cache_is_another_conversion(generate, exported, greedy, device, tmp_path):
+    options = [exported, "--prompt=Hello", "--json", "--device", device]
+    for cache in ([], ["--kv-cache=uint8"]):
+        assert records(generate(*options, *cache)[1])[0]["tokens"][:3] == greedy(b"Hello", 3)
+    graphs = [onnx.load(file, load_external_data=False).graph for file in converted(tmp_path)]
+    types = {graph.output[-1].type.tensor_type.elem_type for graph in graphs}
+    assert len(types) == len(graphs) == 2
+
+
+def test_a_gpu_gets_the_checkpoints_type_and_weights_can_be_quantized(
+    generate, llama, checkpoint, greedy, device, tmp_path
+):
+    folder = shutil.copytree(checkpoint, tmp_path / "checkpoint")
+    copy.deepcopy(llama).half().save_pretrained(folder)
+    _, output, errors = generate(
+        folder, "--prompt=Hello", "--json", "--weights=int8", "--device", device
+    )
+    assert "warning" not in errors
+    assert records(output)[0]["tokens"][:3] == greedy(b"Hello", 3)
+    (graph,) = (onnx.load(file, load_external_data=False).graph for file in converted(tmp_path))
+    wanted = onnx.TensorProto.FLOAT16 if device == "cuda" else onnx.TensorProto.FLOAT
+    assert graph.output[0].type.tensor_type.elem_type == wanted
+    assert "MatMulNBits" in {node.op_type for node in graph.node}
 
 
 def test_a_system_prompt_implies_a_chat(generate, paged, greedy):

@@ -12,6 +12,7 @@ import onnxruntime as ort
 import pytest
 
 from ortops import Generator, OrtopsError, Sampling
+from ortops._generate import paged_runner
 
 PROMPTS = [
     np.random.default_rng(n).integers(256, size=n).tolist() for n in (1, 5, 37, 16, 9, 70, 3)
@@ -86,6 +87,23 @@ def test_prefix_caching_changes_no_token_under_preemption_cancellation_and_evict
         cut = len(request.tokens) if request.finish_reason == "cancelled" else None
         assert (request.tokens, wanted.cached_tokens) == (wanted.tokens[:cut], 0)
     assert sum(request.cached_tokens for request, _ in jobs) > 50
+
+
+def test_a_sequence_moves_to_a_graph_for_longer_contexts(paged_last, device, greedy, monkeypatch):
+    monkeypatch.setattr(paged_runner, "_SHORTEST_CONTEXT", 10)
+    generator = load(paged_last, device, max_batch=2)
+    if device == "cpu":
+        generator._runner.capture_graphs()
+    assert {context for _, context in generator._runner._graphs} == {10, 40, 160, 256}
+    assert tokens(generator, PROMPTS[1:3]) == [greedy(prompt, COUNT) for prompt in PROMPTS[1:3]]
+
+
+def test_a_model_whose_capture_fails_decodes_without_graphs(paged, expected, monkeypatch):
+    generator = load(paged)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="without CUDA graphs"):
+        patch.setattr(generator._runner.session, "run_with_iobinding", lambda *_: 1 / 0)
+        generator._runner.capture_graphs()
+    assert tokens(generator) == expected
 
 
 def test_a_seed_gives_the_same_tokens_in_any_batch(paged, fused, device, expected):

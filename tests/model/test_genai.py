@@ -113,7 +113,7 @@ def test_the_engine_serves_a_paged_model(model, expected, ortops, device, tmp_pa
     folder = shutil.copytree(request.getfixturevalue(model), tmp_path / "copy")
     assert ortops("genai", folder, "--device", device)[0] == 0
     providers = read_config(folder)["model"]["decoder"]["session_options"]["provider_options"]
-    assert providers == [{"cuda": {"enable_cuda_graph": "1"}}] * (device == "cuda")
+    assert [entry["cuda"]["enable_cuda_graph"] for entry in providers] == ["1"] * (device == "cuda")
     assert run_engine(folder, PROMPTS, COUNT) == expected
 
 
