@@ -28,7 +28,7 @@ def _download(name: str) -> Path:
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise OrtopsError(f"{name} does not exist, and is not a Hugging Face id")
     require_packages("export", "huggingface_hub")
-    import huggingface_hub
+    import huggingface_hub.utils
 
     if not sys.stderr.isatty():
         huggingface_hub.utils.disable_progress_bars()

@@ -162,3 +162,10 @@ def test_generating_imports_neither_torch_nor_transformers(paged):
     )
     command = [sys.executable, "-c", code, "generate", paged, "--chat", "--prompt=Hi"]
     assert "tokens/s" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+@pytest.mark.network
+def test_an_id_is_found_in_a_process_that_has_imported_nothing_else():
+    program = "from ortops._generate.prepare import locate; print(locate('EleutherAI/pythia-70m'))"
+    found = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "snapshots" in found.stdout, found.stderr
