@@ -18,6 +18,7 @@ from ortops._runtime.library import build_info, register
 
 Run = Callable[[], object]
 _SECONDS = {"cuda": 0.08, "cpu": 0.7}  # for which a run is repeated
+_LEAST_TURNS = {"cuda": 1, "cpu": 9}  # a CPU's speed varies with what its neighbours do
 _CALLS_IN_A_TURN = 3
 
 
@@ -57,7 +58,8 @@ class Machine:
         """Each run's median time. They take turns, so that a drifting clock affects all alike."""
         seconds: list[list[float]] = [[] for _ in runs]
         deadline = time.perf_counter() + _SECONDS[self.device] * len(runs)
-        while not seconds[0] or time.perf_counter() < deadline:
+        least = _LEAST_TURNS[self.device] * _CALLS_IN_A_TURN
+        while len(seconds[0]) < least or time.perf_counter() < deadline:
             for run, times in zip(runs, seconds):
                 run()  # the caches then hold what they would without turns
                 times += [self._seconds(run) for _ in range(_CALLS_IN_A_TURN)]
