@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class Free:
         # Neither formula is linear in `other`, so no two lengths look related.
         if self.unit == 1:
             return sizes.other + self.number * (1 + sizes.other % 5)
-        patches = 2 + self.number % 2 + min(sizes.other, 97) // 16 * (1 + self.number)
+        patches = 2 + self.number % 2 + math.isqrt(sizes.other) // 4 * (1 + self.number)
         return self.unit * patches
 
 

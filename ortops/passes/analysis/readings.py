@@ -114,7 +114,7 @@ class _Roles:
     def __init__(
         self, flow: Flow, pasts: dict[ir.Value, int], tokens: ir.Value, mask: ir.Value | None
     ) -> None:
-        self.flow = flow
+        self.flow, self._tokens = flow, tokens
         self.token_axis = next((i for i in free_axes(tokens) if i), 1 if rank(tokens) < 4 else 2)
         self._known = {tokens: {0: "batch", self.token_axis: "new"}}
         for past, axis in pasts.items():
@@ -147,7 +147,9 @@ class _Roles:
         axes = {}
         # Masks come last and so get the greatest lengths: a look-up in them stays in range.
         for value in sorted(inputs, key=lambda v: rank(v) == 2 and not _is_index(self.flow, v)):
-            roles = self._known.get(value) or self._guess(value, value in unrelated, apart)
+            roles = self._known.get(value, {})
+            if not roles or value is self._tokens:  # an image has a second length
+                roles = self._guess(value, value in unrelated or bool(roles), apart) | roles
             axes[value] = tuple(
                 dim if isinstance(dim, int) else roles.get(axis, "other")
                 for axis, dim in enumerate(value.shape or ())

@@ -38,6 +38,11 @@ _FACTORS = (
 Lengths = tuple[int, ...]
 
 
+def is_collapsed(lengths: Lengths) -> bool:
+    """Whether a length that varies is 1 in the main probe, where it would hide the order of axes."""
+    return lengths[0] == 1 < max(lengths)
+
+
 class Dim(NamedTuple):
     """A length as a function of the step's sizes: `scale * product(factors) + offset`."""
 
@@ -62,29 +67,40 @@ class ShapeAnalysis:
         """`landmarks` are values that have elements in any step that the model can run."""
         self.flow, self.tracer = flow, Tracer(flow)
         #: The analysis of the whole graph, if this one is `focused` on a block.
-        self.whole = self
-
-        def lost(probe: Probe) -> int:
-            return sum(not all(probe.abstract(value).shape or [0]) for value in landmarks)
-
-        best: Probe | None = None
-        for interface in interfaces:
-            probe = self._fit_pasts(interface)
-            best = probe if best is None or lost(probe) < lost(best) else best
-            if not lost(best):
-                break
-        if best is None:
-            raise Unproven("no input of a declared rank holds the tokens")
-        self.interface, self.main = best.interface, best
-        baseline = lost(best)
-        near = {probe.sizes: probe for probe in (*map(self.probe, _NEAR[1:]), best)}
-        self.near = [best, *(p for p in near.values() if p is not best and lost(p) <= baseline)]
-        far = map(self.probe, map(self._far_sizes, _FAR_TOTALS))
-        self.probes = [*self.near, next((p for p in far if lost(p) <= baseline), best)]
+        self.whole, self._landmarks = self, landmarks
+        main, far = self._choose_reading(interfaces)
+        self.interface, self.main = main.interface, main
+        others = {probe.sizes: probe for probe in map(self.probe, _NEAR[1:])}
+        others.pop(main.sizes, None)
+        self.near = [main, *(p for p in others.values() if self._lost(p) <= self._lost(main))]
+        self.probes = [*self.near, far]
         self._fits: dict[Lengths, Dim | None] = {}
         self._scalars: dict[ir.Value, float | None] = {}
         self._identities: dict[ir.Value, int] = {}
         self._numbers: dict[Hashable, int] = {}
+
+    def _choose_reading(self, interfaces: Iterable[Interface]) -> tuple[Probe, Probe]:
+        """The main and the far probe of the reading under which most landmarks have a clear shape."""
+        best, fewest = None, math.inf
+        for main in map(self._fit_pasts, interfaces):
+            if (lost := self._lost(main)) >= fewest:
+                continue
+            far = self._far_probe(main)
+            shapes = (
+                [p.abstract(value).shape or () for p in (main, far)] for value in self._landmarks
+            )
+            if (
+                faults := lost + sum(any(map(is_collapsed, zip(*pair))) for pair in shapes)
+            ) < fewest:
+                best, fewest = (main, far), faults
+            if not fewest:
+                break
+        if best is None:
+            raise Unproven("no input of a declared rank holds the tokens")
+        return best
+
+    def _lost(self, probe: Probe) -> int:
+        return sum(not all(probe.abstract(value).shape or [0]) for value in self._landmarks)
 
     def _fit_pasts(self, interface: Interface) -> Probe:
         """The main probe. A past's heads and channels, if not declared, are its new tokens'."""
@@ -97,10 +113,14 @@ class ShapeAnalysis:
                 probe.reread(probe.interface.with_past(past, new.shape, probe.sizes), past)
         return probe
 
-    def _far_sizes(self, total: int) -> Sizes:
-        new = total if self.interface.static.get("past") == 0 else total // 4 + 1
-        new = self.interface.static.get("new", new)
-        return Sizes(2, new, max(total - new, 0), total // 2)
+    def _far_probe(self, main: Probe) -> Probe:
+        static = main.interface.static
+        for total in _FAR_TOTALS:
+            new = static.get("new", total if static.get("past") == 0 else total // 4 + 1)
+            far = Probe(self.tracer, main.interface, Sizes(2, new, max(total - new, 0), total // 2))
+            if self._lost(far) <= self._lost(main):
+                return far
+        return main
 
     def probe(self, sizes: Sizes) -> Probe:
         return Probe(self.tracer, self.interface, sizes)

@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortops.passes.graph.flow import PROJECTIONS, STOCK, Flow, contents_read, operand, operands
+from ortops.passes.graph.flow import (
+    PROJECTIONS,
+    STOCK,
+    Flow,
+    contents_read,
+    operand,
+    operands,
+    unprojected,
+)
 
 # How far the products may lie from the softmax. An expert router's softmax has none so near.
 _STEPS_BACK, _STEPS_AHEAD = 32, 8
@@ -82,6 +90,23 @@ class Anchor:
         return OPERATORS[self.node.domain, self.node.op_type]
 
 
+def learned_operands(flow: Flow, anchor: Anchor) -> list[ir.Value]:
+    """The projections behind Q, K and V that no input reaches, as in DETR's first decoder layer."""
+    sides = (anchor.query, anchor.key, anchor.value)
+    return _projections(value for value in sides if _is_learned(flow, value))
+
+
+def _is_learned(flow: Flow, value: ir.Value) -> bool:
+    """Whether the value is a projection of weights that are repeated for each sequence."""
+    return not (flow.sources(value) or flow.is_constant(value)) and bool(_projections([value]))
+
+
+def _projections(values: Iterable[ir.Value]) -> list[ir.Value]:
+    return [
+        v for v in unprojected(values) if (node := v.producer()) and node.op_type in PROJECTIONS
+    ]
+
+
 def may_anchor(node: ir.Node) -> bool:
     return (node.domain, node.op_type) in (*OPERATORS, ("", "Softmax"))
 
@@ -99,8 +124,9 @@ def find_anchor(flow: Flow, node: ir.Node) -> Anchor | None:
             seen.update(reached)
             frontier = [n for n in reached if n.op_type not in PROJECTIONS]
         # Queries may be learned, but a product with a fixed second factor is a linear layer.
-        products = (n for n in seen if n.op_type in PROJECTIONS and len(n.inputs) == 2)
-        return [n for n in products if flow.required_sources(operands(n)[-1])]
+        products = [n for n in seen if n.op_type in PROJECTIONS and len(n.inputs) == 2]
+        found = [n for n in products if flow.required_sources(operands(n)[-1])]
+        return found or [n for n in products if _is_learned(flow, operands(n)[-1])]
 
     mixers = search(lambda at: (n for v in at.outputs for n in flow.readers[v]), _STEPS_AHEAD)
     scorers = search(lambda at: (value.producer() for value in contents_read(at)), _STEPS_BACK)

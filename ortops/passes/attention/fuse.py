@@ -11,7 +11,7 @@ from ortops._report import BlockReport
 from ortops.passes.analysis.readings import mask_inputs, readings, widened_readings
 from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.attention import stock
-from ortops.passes.attention.anchors import Anchor, find_anchor, may_anchor
+from ortops.passes.attention.anchors import Anchor, find_anchor, learned_operands, may_anchor
 from ortops.passes.attention.emit import Emitter, Rewrite
 from ortops.passes.attention.layout import Layout
 from ortops.passes.attention.masks import MaskNamer
@@ -93,9 +93,10 @@ def _analyse(flow: Flow, anchors: Sequence[Anchor], parents: Sequence[ir.Node]) 
         raise Unproven(f"it is inside a {loops[0]}")
     if (opset := flow.model.opset_imports.get("", _OLDEST_OPSET)) < _OLDEST_OPSET:
         raise Unproven(f"opset {opset} is too old; export with opset 14 or newer")
-    first = anchors[0]
+    first = next((anchor for anchor in anchors if flow.required_sources(anchor.value)), anchors[0])
     plain = list(readings(flow, first.query, first.value, first.modified))
     content = _content(flow, anchors) | (plain[0].content if plain else 0)
+    content |= flow.treat_as_input([v for a in anchors for v in learned_operands(flow, a)])
     content &= ~flow.sources(*mask_inputs(flow, [v for a in anchors for v in a.modified]))
     return ShapeAnalysis(flow, widened_readings(plain, content), [a.output for a in anchors])
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortops.passes.analysis.interface import Sizes
 from ortops.passes.analysis.local import LONG, Core, LocalProbe, Miniature
 from ortops.passes.analysis.probe import Probe
-from ortops.passes.analysis.shapes import ShapeAnalysis
+from ortops.passes.analysis.shapes import ShapeAnalysis, is_collapsed
 from ortops.passes.attention.anchors import Anchor
 from ortops.passes.attention.block import OperandView
 from ortops.passes.graph.flow import (
@@ -46,6 +46,8 @@ class Layout:
                 raise Unproven(f"'{value.name}' is not a matrix at every length")
         self.heads = self._operator_heads()[0] if anchor.is_operator else self._count_heads()
         self.sizes = [self.measure(probe) for probe in analysis.probes]
+        if any(map(is_collapsed, zip(*((s.batch, s.new, s.total) for s in self.sizes)))):
+            raise Unproven("it has a single query or key at the sizes that can be probed")
         #: Whether the block's queries are a decoder's new tokens, and its keys all tokens so far.
         self.in_step = bool(analysis.interface.pasts) and all(
             own[:3] == probe.sizes[:3] for own, probe in zip(self.sizes, analysis.probes)

@@ -13,7 +13,7 @@ from ortops.passes.analysis.probe import Probe
 from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.attention.block import HIDDEN, Alignment, Block, ScoreShape, Term, Visibility
 from ortops.passes.attention.predicate import MaskProver
-from ortops.passes.graph.flow import Unproven, operands, unprojected
+from ortops.passes.graph.flow import MOVES, Unproven, operands, unprojected
 from ortops.passes.symbolic.interpreter import Symbols
 
 _MAX_CROSS_CHECKED = 1 << 24  # scores of one head
@@ -121,10 +121,8 @@ class MaskNamer:
             return found
         for row in self._computed_rows(masks, shape):
             cut = self._prover(shape, row)
-            if usable(found := cut.name(masks, given)):
-                return found
             are_labels = analysis.dtype(row).is_integer() and prover.numbers_runs(row)
-            if are_labels and usable(found := cut.name(masks, given, spans=row)):
+            if usable(found := cut.name(masks, given, spans=row if are_labels else None)):
                 return found
         return None
 
@@ -136,8 +134,9 @@ class MaskNamer:
             node, lengths = value.producer(), analysis.lengths(value) or ()
             long = [axis for axis in lengths[:-1] if max(axis) > 1]
             shaped = lengths[-1:] == (shape.keys,) and long in ([], [shape.batch])
+            computed = node is not None and node.op_type not in MOVES
             whole = not analysis.dtype(value).is_floating_point()
-            return bool(node and shaped and whole and analysis.flow.sources(value))
+            return bool(computed and shaped and whole and analysis.flow.sources(value))
 
         return list(filter(is_row, unprojected(term.value for term in masks)))[:_MAX_ROWS_TRIED]
 

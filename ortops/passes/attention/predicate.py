@@ -211,8 +211,7 @@ class MaskProver:
             windows = [None, *(-distance for distance in known if distance < 0)]
             aheads = [None, *(distance for distance in known if distance >= 0)]
             for window, ahead, padding in itertools.product(windows, aheads, paddings):
-                if spans is None or ahead == 0:
-                    yield Visibility(window, ahead, alignment, padding, spans)
+                yield Visibility(window, ahead, alignment, padding, spans if ahead == 0 else None)
 
     def _elements(self, cases: Sequence[Path]) -> list[Element]:
         """The unknown elements that these paths depend on."""

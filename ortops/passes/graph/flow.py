@@ -166,6 +166,15 @@ class Flow:
             if sized:
                 self._sized.update(node.outputs)
 
+    def treat_as_input(self, values: Sequence[ir.Value]) -> int:
+        """Make `values` a source of their own, and return its bit."""
+        bit = self._defaults << 1
+        self._sources.update({value: self.sources(value) | bit for value in values})
+        for node in self.nodes if values else ():
+            if self.sources(*contents_read(node)) & bit:
+                self._sources.update({value: self.sources(value) | bit for value in node.outputs})
+        return bit
+
     def knows(self, value: ir.Value) -> bool:
         return value in self._sources or value.is_initializer()
 

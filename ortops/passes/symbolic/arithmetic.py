@@ -96,6 +96,21 @@ def _rounded(number: Number, dtype: ir.DataType) -> Number:
     return result
 
 
+def _remainder(context: Context, node: ir.Node) -> LazyTensor:
+    """Only of a number that is at most one period below zero, as when a row is rolled."""
+    x, period, path = argument(context, node), argument(context, node, 1), context.path
+    if attribute(node, "fmod"):
+        raise Underivable
+
+    def at(index: Index) -> Number:
+        a, b = x.broadcast_at(index), period.broadcast_at(index)
+        if not (path.proves(-b, a) and path.proves(a, b - 1)):
+            raise Underivable
+        return a if path.at_most(0, a) else a + b
+
+    return LazyTensor(context.broadcast(x.shape, period.shape), at)
+
+
 def _choice(context: Context, node: ir.Node) -> LazyTensor:
     """And, Or and Where read only what decides them, which saves forks."""
     first, *rest = inputs = [context.tensor(value) for value in operands(node)]
@@ -209,6 +224,8 @@ def _running_sum(context: Context, node: ir.Node) -> LazyTensor:
             for early, late in ((own, other), (other, own)):
                 if late[-1] - early[-1] == 1:
                     path.assume(counts[late], counts[early] + x.at(late), counts[late])
+                elif path.proves(early[-1] + 1, late[-1]):
+                    path.assume(counts[early] + x.at(late), counts[late])
                 elif path.proves(early[-1], late[-1]):
                     path.assume(counts[early], counts[late])
         return counts[own]
@@ -224,5 +241,6 @@ RULES: dict[str, Rule] = {
     "Clip": _clip,
     "ConstantOfShape": _fill,
     "CumSum": _running_sum,
+    "Mod": _remainder,
     "Range": _range,
 }

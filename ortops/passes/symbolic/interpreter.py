@@ -125,18 +125,25 @@ class Interpreter:
             try:
                 shape, derive = self._derive(value)
             except Underivable:
-                shape, derive = self._probed_shape(value), None
+                shape, derive = self.probed_shape(value), None
 
             def at(index: Index) -> Number:
                 try:
                     element = derive(index) if derive else self.unknown(value, index)
                 except (Underivable, Unproven):
-                    element = self.unknown(value, index)
+                    element = self._lost(value, index)
                 is_boolean = self.dtype(value) == ir.DataType.BOOL
                 return self.path.at_most(1, element) if is_boolean else element
 
             self._tensors[value] = LazyTensor(shape, at)
         return self._tensors[value]
+
+    def _lost(self, value: ir.Value, index: Index) -> Number:
+        """An element that cannot be traced. Behind a reshape of equal numbers, it need not be."""
+        node = value.producer()
+        regroups = node is not None and node.op_type in ("Flatten", "Reshape")
+        same = self.uniform(operands(node)[0]) if node and regroups else None
+        return self.unknown(value, index) if same is None else same
 
     def _derive(self, value: ir.Value) -> LazyTensor:
         node = value.producer()
@@ -156,7 +163,7 @@ class Interpreter:
     def _read_shape(self, node: ir.Node) -> LazyTensor:
         (value,) = operands(node)
         is_activation = self.analysis.is_activation(value) and self.dtype(value).is_floating_point()
-        shape = self._probed_shape(value) if is_activation else self.tensor(value).shape
+        shape = self.probed_shape(value) if is_activation else self.tensor(value).shape
         if node.op_type == "Size":
             return LazyTensor((), lambda index: math.prod(shape))
         shape = shape[attribute(node, "start") : attribute(node, "end")]
@@ -168,7 +175,7 @@ class Interpreter:
 
         return LazyTensor((len(shape),), at)
 
-    def _probed_shape(self, value: ir.Value) -> tuple[Number, ...]:
+    def probed_shape(self, value: ir.Value) -> tuple[Number, ...]:
         if (lengths := self.analysis.lengths(value)) is None:
             raise Underivable
         return tuple(map(self.symbols.length, lengths))

@@ -54,6 +54,8 @@ class Path:
         return choice
 
     def equal(self, a: Number, b: Number) -> bool:
+        if isinstance(a, Polynomial) and b == 0 and len(a.terms) == 1 and len(a.terms[0][0]) > 1:
+            return any(self.equal(Polynomial.of(factor), 0) for factor in a.terms[0][0])
         return self.at_most(a, b) and self.at_most(b, a)
 
     def clamp(self, x: Number, least: Number, most: Number) -> Number:
@@ -91,6 +93,8 @@ def explore(
             result = function(path)
         except Impossible:
             pass
+        except RecursionError as error:  # a chain of hundreds of operators
+            raise Underivable from error
         else:
             yield path, result
         pending += ([*path.choices[:fork], False] for fork in range(len(given), len(path.choices)))

@@ -170,6 +170,15 @@ def _gather(context: Context, node: ir.Node) -> LazyTensor:
     return LazyTensor(replaced(table.shape, axis, *places.shape), at)
 
 
+def _resize(context: Context, node: ir.Node) -> LazyTensor:
+    """Only of a tensor with one number in it, such as the mask of an image without padding."""
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    element = context.uniform(operands(node)[0])
+    if crops or element is None or attribute(node, "mode", "nearest") != "nearest":
+        raise Underivable
+    return LazyTensor(context.probed_shape(node.outputs[0]), lambda index: element)
+
+
 def _addressing(context: Context, node: ir.Node) -> tuple[LazyTensor, LazyTensor, int]:
     """The table and the indices of a GatherND or ScatterND, and how many axes an index has."""
     table, places = argument(context, node), argument(context, node, 1)
@@ -208,6 +217,21 @@ def _scatter_nd(context: Context, node: ir.Node) -> LazyTensor:
     return LazyTensor(table.shape, at)
 
 
+def _scatter_elements(context: Context, node: ir.Node) -> LazyTensor:
+    """Only `x[:, i] = y`, which replaces one whole slice."""
+    x, updates, path = argument(context, node), argument(context, node, 2), context.path
+    axis, place = attribute(node, "axis", 0) % len(x.shape), context.uniform(operands(node)[1])
+    whole = updates.shape == replaced(x.shape, axis, 1)
+    if place is None or not whole or attribute(node, "reduction", "none") != "none":
+        raise Underivable
+
+    def at(index: Index) -> Number:
+        updated = path.equal(index[axis], _wrapped(path, place, x.shape[axis]))
+        return updates.at(replaced(index, axis, 0)) if updated else x.at(index)
+
+    return LazyTensor(x.shape, at)
+
+
 RULES: dict[str, Rule] = {
     "Concat": _concat,
     "Expand": _expand,
@@ -217,6 +241,8 @@ RULES: dict[str, Rule] = {
     "Identity": argument,
     "Pad": _pad,
     "Reshape": _reshape,
+    "Resize": _resize,
+    "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "Slice": _slice,
     "Squeeze": _squeeze,
