@@ -1,6 +1,7 @@
 """Export seeded stand-ins for real models, with the same layers and the same input names."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,9 @@ def _bert_like(kind: str, layers: int, heads: int, **settings: Any) -> nn.Module
 
 
 def _t5() -> nn.Module:
-    return _transformer("t5", num_layers=8, num_heads=6, d_ff=1024, feed_forward_proj="gated-gelu")
+    sizes = {"num_layers": 8, "num_heads": 6, "d_ff": 1024}
+    # torch cannot export T5's use of SDPA.
+    return _transformer("t5", feed_forward_proj="gated-gelu", attn_implementation="eager", **sizes)
 
 
 # Whisper's default configuration is that of whisper-tiny.
@@ -116,6 +119,7 @@ def export_seeded(architecture: str, path: Path, half: bool, opset: int) -> None
         )
         dynamic.append({axis: size for axis, size in enumerate(axes) if isinstance(size, str)})
     # The exporter's notes and warnings concern nobody who only wants timings.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with drafting(path) as draft, contextlib.redirect_stderr(None):
         torch.onnx.export(
             model,
