@@ -1,5 +1,6 @@
-"""A real model, end to end: its greedy tokens must be those of transformers."""
+"""Real models, end to end: their greedy tokens must be those of transformers."""
 
+import itertools
 import json
 import shutil
 
@@ -28,18 +29,22 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
 
-@pytest.fixture(scope="session")
-def expected(tokenizer):
+def continuations(name, prompts):
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     results = []
-    for prompt in PROMPTS:
-        inputs = tokenizer(prompt, return_tensors="pt")
-        tokens = model.generate(**inputs, max_new_tokens=COUNT, do_sample=False)
-        results.append(tokens[0, inputs["input_ids"].shape[1] :].tolist())
+    for ids in map(torch.tensor, ([prompt] for prompt in prompts)):
+        mask = torch.ones_like(ids)
+        tokens = model.generate(ids, attention_mask=mask, max_new_tokens=COUNT, do_sample=False)
+        results.append(tokens[0, ids.shape[1] :].tolist())
     return results
+
+
+@pytest.fixture(scope="session")
+def expected(tokenizer):
+    return continuations(MODEL, map(tokenizer.encode, PROMPTS))
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +58,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def report(folder):
     return fuse(folder / "model.onnx", folder / "fused.onnx")
+
+
+@pytest.fixture(scope="session")
+def paged_graph(folder):
+    return fuse(folder / "model.onnx", folder / "paged.onnx", paged=True).destination
 
 
 def test_every_layer_is_fused(report):
@@ -95,3 +105,41 @@ def test_the_generate_command_in_a_paged_batch(ortops, folder, tokenizer, expect
     assert [record["tokens"] for record in records] == expected
     texts = tokenizer.batch_decode(expected, skip_special_tokens=True)
     assert [record["text"] for record in records] == texts
+
+
+def test_chats_in_chinese_korean_and_emoji(paged_graph, tokenizer):
+    texts = ["用中文回答: 中国的首都是哪里?", "한국어로 인사해 주세요.", "Repeat this: 😀🎉🐍"]
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    requests = Generator(paged_graph, device="cpu").generate(chats, max_new_tokens=COUNT)
+    assert [list(request.prompt) for request in requests] == prompts
+    assert [request.tokens for request in requests] == continuations(MODEL, prompts)
+    for request in requests:
+        assert request.text == tokenizer.decode(request.tokens, skip_special_tokens=True)
+    assert not requests[0].text.isascii()
+
+
+def test_each_turn_of_a_chat_computes_little_more_than_its_new_tokens(paged_graph):
+    def chat(prefix_caching):
+        generator = Generator(paged_graph, device="cpu", prefix_caching=prefix_caching)
+        messages, requests = [{"role": "system", "content": "Be brief."}], []
+        for thing in ("a colour", "a fruit", "a river", "an animal", "a city"):
+            messages.append({"role": "user", "content": f"Name {thing}."})
+            requests += generator.generate([messages], max_new_tokens=COUNT)
+            messages.append({"role": "assistant", "content": requests[-1].text})
+        return messages, requests
+
+    messages, requests = chat(prefix_caching=True)
+    assert messages == chat(prefix_caching=False)[0]
+    for last, request in itertools.pairwise(requests):
+        assert len(last.prompt) + len(last.tokens) - request.cached_tokens <= 16  # one block
+
+
+def test_pythia_continues_a_prompt_from_its_id(ortops):
+    import transformers
+
+    name, prompt = "EleutherAI/pythia-70m", "2 + 2 ="
+    options = ["--max-new-tokens", COUNT, "--json", "--device=cpu"]
+    _, output, _ = ortops("generate", name, "--prompt", prompt, *options)
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(prompt)
+    assert [json.loads(output)["tokens"]] == continuations(name, [ids])
