@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ortops.passes.analysis.contrib import READ_ONLY
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import OURS, operand, remove_dead_code
 from ortops.passes.outcome import Outcome
@@ -39,6 +40,8 @@ class PackQkvPass(ir.passes.InPlacePass):
 
 
 def _pack(op: Builder, node: ir.Node) -> bool:
+    if operand(node, READ_ONLY) is not None:  # such a node takes no packed input
+        return False
     parts = [part for index in range(3) if (part := _projection(operand(node, index)))]
     forms = {(part.source, part.bias is None, part.flattened) for part in parts}
     # A packed input has values as wide as its keys, unless a cache says otherwise.

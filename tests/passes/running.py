@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 from devices import Buffer, open_session
 
@@ -42,6 +43,16 @@ def operators(path):
 def attention_nodes(path):
     nodes = onnx.load(path, load_external_data=False).graph.node
     return [node for node in nodes if node.op_type.endswith("Attention")]
+
+
+def open_without_copies(path, device, **cuda_options):
+    """A session in which nothing is copied between host and device. Its graph is `placed.onnx`."""
+    options, placed = ort.SessionOptions(), path.with_name("placed.onnx")
+    options.optimized_model_filepath = str(placed)
+    session = open_session(path, device, options=options, use_tf32=0, **cuda_options)
+    copies = [node for node in ir.load(placed).graph if node.op_type.startswith("Memcpy")]
+    assert not [(node.inputs[0].name, node.outputs[0].consumers()) for node in copies]
+    return session
 
 
 def _steps(session, inputs, steps, width=None):

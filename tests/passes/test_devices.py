@@ -8,7 +8,7 @@ from devices import open_session
 
 import ortops
 from passes.decoder import Decoder
-from passes.running import assert_close, grow, in_place, packed, text
+from passes.running import assert_close, grow, in_place, open_without_copies, packed, text
 
 # Logits have a deviation near 1.3. The baseline is the unfused model in fp32 on the CPU.
 TOLERANCES = {"float32": 1e-4, "float16": 3e-2}
@@ -26,12 +26,7 @@ def models(request, tmp_path_factory):
 
 def fused_session(source, device, paged=False, **cuda_options):
     report = ortops.fuse(source, source.with_name("fused.onnx"), strict=True, paged=paged)
-    options, placed = ort.SessionOptions(), source.with_name("placed.onnx")
-    options.optimized_model_filepath = str(placed)
-    session = open_session(report.destination, device, options=options, use_tf32=0, **cuda_options)
-    copies = [node for node in ir.load(placed).graph if node.op_type.startswith("Memcpy")]
-    assert not [(node.inputs[0].name, node.outputs[0].consumers()) for node in copies]
-    return session
+    return open_without_copies(report.destination, device, **cuda_options)
 
 
 def test_prefill_and_decode(models, device):

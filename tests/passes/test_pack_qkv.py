@@ -7,8 +7,12 @@ import onnxruntime as ort
 import pytest
 from devices import open_session
 
+import ortops
 from ortops.passes.outcome import Outcome
 from ortops.passes.pack_qkv import PackQkvPass
+from passes.decoder import INT64
+from passes.encoders import Encoder
+from passes.running import assert_close
 
 PRODUCTS = "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)"
 BIASED = "q0 = MatMul(x, wq) k0 = MatMul(x, wk) v0 = MatMul(x, wv) q = Add(q0, bq) k = Add(bk, k0)"
@@ -66,3 +70,19 @@ def test_weights_are_joined_at_load_and_not_in_each_step(dtype, device, tmp_path
     options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
     open_session(ir.to_proto(graph), device, options=options)
     assert "Concat" not in {node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node}
+
+
+def test_a_node_that_only_reads_its_keys_keeps_three_projections(tmp_path):
+    class Lengths(Encoder):
+        def forward(self):
+            x, lengths = self.tokens("x", "n"), self.input("lengths", INT64, "batch")
+            qkv = (self.linear(x, self.hidden, self.hidden) for _ in range(3))
+            heads = {"q_num_heads": self.heads, "kv_num_heads": self.heads}
+            return self.op("Attention", *qkv, None, None, None, lengths, **heads)
+
+    source = Lengths(opset=24).save(tmp_path / "m.onnx")
+    report = ortops.fuse(source, tmp_path / "fused.onnx", strict=True, pack_qkv=True)
+    x = np.random.default_rng(0).standard_normal((2, 5, 64), np.float32)
+    feed = {"x": x, "lengths": np.array([5, 3])}
+    want, got = (open_session(p, "cpu").run(None, feed)[0] for p in (source, report.destination))
+    assert_close(got, want)

@@ -18,7 +18,7 @@ Attributes = dict[str, Any]
 Rule = Callable[[Inputs, Attributes], list[AbstractValue]]
 
 # The inputs that make GroupQueryAttention and PagedAttention read-only both have this index.
-_READ_ONLY = 19
+READ_ONLY = 19
 
 
 def _with_width(like: AbstractValue, width: int) -> AbstractValue:
@@ -68,10 +68,10 @@ def _grouped_attention(inputs: Inputs, attributes: Attributes) -> list[AbstractV
         head_size = attributes["v_head_size"]
     elif 2 in inputs:
         head_size = _width(inputs[2]) // kv_heads
-    elif _READ_ONLY in inputs and len(inputs[0].shape or ()) == 3:
+    elif READ_ONLY in inputs and len(inputs[0].shape or ()) == 3:
         head_size = _width(inputs[4])
     else:
-        packed = 1 not in inputs and _READ_ONLY not in inputs
+        packed = 1 not in inputs and READ_ONLY not in inputs
         slots = heads * (1 + attributes.get("gated_query", 0)) + 2 * kv_heads * packed
         head_size = _width(inputs[0]) // slots
     return [_with_width(inputs[0], heads * head_size)]

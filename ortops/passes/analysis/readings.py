@@ -55,8 +55,11 @@ def readings(
         content &= ~flow.sources(*filter(None, [mask]))
         # Lengths with other names count as unrelated, unless the graph needs them to agree.
         tried = []
-        for unrelated, apart in ((others, True), (others, False), (embedded, False), ([], False)):
-            roles = _Roles(flow, pasts, tokens, mask)
+        for unrelated, apart, pairs in (
+            *((others, True, []), (others, False, []), (embedded, False, []), ([], False, [])),
+            (others, True, [given for given in masks if given not in (mask, tokens)]),
+        ):
+            roles = _Roles(flow, pasts, tokens, mask, pairs)
             if (axes := roles.assign(inputs, unrelated, apart)) not in tried:
                 tried.append(axes)
                 yield Interface(
@@ -112,18 +115,26 @@ class _Roles:
     """Says which length each free axis of the inputs stands for."""
 
     def __init__(
-        self, flow: Flow, pasts: dict[ir.Value, int], tokens: ir.Value, mask: ir.Value | None
+        self,
+        flow: Flow,
+        pasts: dict[ir.Value, int],
+        tokens: ir.Value,
+        mask: ir.Value | None,
+        pairs: Sequence[ir.Value],
     ) -> None:
+        """`pairs` are masks with a row for each query."""
         self.flow, self._tokens = flow, tokens
         self.token_axis = next((i for i in free_axes(tokens) if i), 1 if rank(tokens) < 4 else 2)
-        self._known = {tokens: {0: "batch", self.token_axis: "new"}}
+        self._known: dict[ir.Value, dict[int, Axis]] = {}
+        self._known[tokens] = {0: "batch", self.token_axis: "new"}
         for past, axis in pasts.items():
             batch = next((i for i in free_axes(past) if i != axis), 0)
             self._known[past] = {batch: "batch", axis: "past"}
-        self.static = {} if pasts else {"past": 0}
+        self.static: dict[str, int] = {} if pasts else {"past": 0}
         for dim, role in self._declared():
             if isinstance(dim, int):
-                self.static.setdefault(role, dim)
+                self.static.setdefault(str(role), dim)
+        self._known.update({given: {0: "new", 1: "total"} for given in pairs})
         if mask is not None:
             self._known[mask] = {0: "batch", 1: "total"}
         self.names: dict[str, Axis] = {
@@ -133,7 +144,7 @@ class _Roles:
         }
         self._free = 0
 
-    def _declared(self) -> list[tuple[int | ir.SymbolicDim, str]]:
+    def _declared(self) -> list[tuple[int | ir.SymbolicDim, Axis]]:
         return [
             (list(value.shape or ())[axis], role)
             for value, roles in self._known.items()

@@ -39,7 +39,7 @@ Lengths = tuple[int, ...]
 
 
 def is_collapsed(lengths: Lengths) -> bool:
-    """Whether a length that varies is 1 in the main probe, where it would hide the order of axes."""
+    """Whether a length that varies is 1 in the main probe, which hides the order of axes."""
     return lengths[0] == 1 < max(lengths)
 
 
@@ -80,7 +80,7 @@ class ShapeAnalysis:
         self._numbers: dict[Hashable, int] = {}
 
     def _choose_reading(self, interfaces: Iterable[Interface]) -> tuple[Probe, Probe]:
-        """The main and the far probe of the reading under which most landmarks have a clear shape."""
+        """The main and far probes of the reading that gives most landmarks a clear shape."""
         best, fewest = None, math.inf
         for main in map(self._fit_pasts, interfaces):
             if (lost := self._lost(main)) >= fewest:

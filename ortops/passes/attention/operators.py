@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from ortops.passes.analysis.pasts import uncast
 from ortops.passes.analysis.shapes import ShapeAnalysis
 from ortops.passes.attention.anchors import Anchor
 from ortops.passes.attention.block import HIDDEN, Alignment, KeyMask, Scoring, Term, Visibility
@@ -82,7 +83,9 @@ def _multi_head_masks(
     if len(shape) == 3:
         return seen, [*terms, Term(mask, lead[:1], hides_when=False)]
     if len(shape) == 2:
-        return replace(seen, padding=KeyMask(mask, "positive")), terms
+        # Each layer may cast the model's mask for itself.
+        source = mask if analysis.dtype(uncast(mask)).is_floating_point() else uncast(mask)
+        return replace(seen, padding=KeyMask(source, "positive")), terms
     if shape != lead[:1]:
         raise Unproven("its key_padding_mask holds more than a length for each sequence")
     return replace(seen, lengths=mask), terms
