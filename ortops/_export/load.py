@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.quantizers import AutoQuantizationConfig
 
 from ortops._errors import OrtopsError, one_line
 from ortops._progress import stage
@@ -17,9 +18,8 @@ def load_model(folder: Path, dtype: str) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        auto = _model_class(
-            transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        )
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        auto, unpacking = _model_class(config), _dequantization(config)
         with stage("Loading the checkpoint"):
             model, loading = auto.from_pretrained(
                 folder,
@@ -28,6 +28,7 @@ def load_model(folder: Path, dtype: str) -> Any:
                 experts_implementation="eager",
                 trust_remote_code=False,
                 output_loading_info=True,
+                **unpacking,
             )
     except OrtopsError:
         raise
@@ -36,7 +37,7 @@ def load_model(folder: Path, dtype: str) -> Any:
     if missing := sorted(loading["missing_keys"]):  # transformers fills these in at random
         raise OrtopsError(f"it is not a whole causal language model: it lacks {missing[0]}")
     if {module.is_causal for module in model.modules() if hasattr(module, "is_causal")} == {False}:
-        raise OrtopsError("it is an encoder, not a causal language model")
+        raise OrtopsError("its attention is not causal: it is an encoder, or a prefix model")
     return model.eval().requires_grad_(False)
 
 
@@ -51,6 +52,20 @@ def _model_class(config: Any) -> Any:
         if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
             return transformers.AutoModelForMultimodalLM
     raise OrtopsError(f"{name} is not a causal language model")
+
+
+def _dequantization(config: Any) -> dict[str, Any]:
+    """The arguments that load quantized weights as plain ones, which alone can be traced."""
+    if not (stored := getattr(config, "quantization_config", None)):
+        return {}
+    settings = AutoQuantizationConfig.from_dict(stored)
+    if not hasattr(settings, "dequantize"):
+        raise OrtopsError(
+            f"its weights are quantized with {stored.get('quant_method')}; "
+            "export the original checkpoint, with --weights"
+        )
+    settings.dequantize = True
+    return {"quantization_config": settings}
 
 
 def convert_tokenizer(folder: Path, destination: Path) -> None:

@@ -26,9 +26,34 @@ def emit(
     **attributes: Any,
 ) -> list[torch.Tensor]:
     """A `domain::name` node with outputs shaped and typed as `like`. Run eagerly, they are zero."""
-    dtypes, shapes = [x.dtype for x in like], [x.shape for x in like]
-    return list(
-        torch.onnx.ops.symbolic_multi_out(
-            operator, inputs, attributes, dtypes=dtypes, shapes=shapes, version=1
-        )
+    pairs = list(map(_real, like))
+    outputs = torch.onnx.ops.symbolic_multi_out(
+        operator,
+        [None if x is None else _real(x) for x in inputs],
+        attributes,
+        dtypes=[x.dtype for x in pairs],
+        shapes=[x.shape for x in pairs],
+        version=1,
     )
+    return [torch.view_as_complex(y) if x.is_complex() else y for x, y in zip(like, outputs)]
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class Respellings(torch.overrides.TorchFunctionMode):
+    """Replaces the calls that torch's exporter translates badly, or not at all."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        match function, args:
+            # torch would count the mask's entries, across all the sequences of a step.
+            case torch.Tensor.__setitem__, (x, torch.Tensor(dtype=torch.bool) as mask, int() as n):
+                x.masked_fill_(mask[(..., *[None] * (x.ndim - mask.ndim))], n)
+                return None
+            # Some rotary embeddings are complex.
+            case torch.Tensor.unsqueeze, (x, axis) if x.is_complex():
+                return torch.view_as_complex(_real(x).unsqueeze(axis % (x.ndim + 1)))
+            case torch.Tensor.__getitem__, (x, tuple(index)) if x.is_complex():
+                return torch.view_as_complex(_real(x)[(*index, slice(None))])
+        return function(*args, **kwargs or {})

@@ -10,6 +10,7 @@ import onnxscript.optimizer
 import onnxscript.rewriter
 import torch
 from onnx_ir.passes import common
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ortops._errors import OrtopsError, one_line
 from ortops._export.bfloat16 import widen_forbidden_nodes
@@ -24,7 +25,7 @@ from ortops._export.decoder import (
     token_axis,
 )
 from ortops._export.experts import expert_forwards
-from ortops._export.operators import replaced
+from ortops._export.operators import Respellings, replaced
 from ortops._export.repeats import expand_repeats, find_templates, marked_layers
 from ortops._export.states import require_known_states, state_kernels
 from ortops._export.weights import arrange_weights, weights_as_inputs
@@ -34,6 +35,7 @@ from ortops.passes.graph.flow import remove_dead_code
 
 # Sizes that differ from each other and from 1, or the tracer ties them together.
 _BATCH, _CACHED, _NEW = 3, 5, 4
+_BRANCHES = "its Python code branches on its inputs' values, as a dynamic rotary scaling does"
 # The fusion of RMS norms knows only the second spelling.
 _RSQRT = onnxscript.rewriter.pattern.RewriteRule(
     lambda op, x: op.Pow(x, -0.5), lambda op, x: op.Reciprocal(op.Sqrt(x))
@@ -63,6 +65,7 @@ class _Step(torch.nn.Module):
         with (
             self._new_cache(dict(zip(self.past, past))) as cache,
             replaced(marked_layers(self.model, cache, self._calls)),
+            Respellings(),
         ):
             logits = self._decoder.run(dict(zip(self.inputs, inputs)), cache)
         return logits, *map(cache.read().get, self.past)
@@ -89,7 +92,8 @@ def trace(decoder: Decoder) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         kind = decoder.model.config.model_type
-        raise OrtopsError(f"torch cannot trace this {kind} model: {one_line(cause)}") from error
+        reason = _BRANCHES if isinstance(cause, GuardOnDataDependentSymNode) else one_line(cause)
+        raise OrtopsError(f"torch cannot trace this {kind} model: {reason}") from error
     graph = model.graph
     # The stack traces on the nodes are larger than the graph and name local paths.
     common.ClearMetadataAndDocStringPass()(model)

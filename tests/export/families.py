@@ -52,6 +52,8 @@ FAMILIES = {
     "qwen3_moe": HEADS | EXPERTS,
     "gpt_oss": HEADS | WINDOWED | LOCAL_EXPERTS | {"max_position_embeddings": 131072},
     "deepseek_v3": BASE | LATENT | ROUTING,
+    "deepseek_v2": BASE | LATENT | ROUTING | {"num_hidden_layers": 2, "n_shared_experts": 1},
+    "olmoe": BASE | LOCAL_EXPERTS | {"hidden_act": "relu"},  # an activation that MoE lacks
     "lfm2": BASE | layers("conv", "conv", "full_attention", "conv"),
     "lfm2_moe": BASE | EXPERTS | layers("conv", "full_attention") | {"num_dense_layers": 1},
     "qwen3_next": HEADS | DELTA | EXPERTS | {"shared_expert_intermediate_size": 32},
@@ -65,6 +67,7 @@ FAMILIES = {
     "qwen3_vl": {
         "text_config": HEADS | {"rope_parameters": MROPE, "num_hidden_layers": 2},
         "vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+        "image_token_id": 95,
     },
     "gemma3": {"text_config": HEADS | WINDOWED, "vision_config": SIGLIP, "mm_tokens_per_image": 4},
     "gemma4": {
@@ -86,6 +89,6 @@ def build(family, settings=None, **changes):
     config = transformers.AutoConfig.for_model(family, **settings)
     model = auto.from_config(config, attn_implementation="eager").requires_grad_(False)
     for weights in model.parameters():
-        if weights.ndim == 1:  # norms and biases start alike in every layer
+        if weights.std() == 0:  # norms, biases and some routers start as constants
             weights += 0.1 * torch.randn_like(weights)
     return model.eval()

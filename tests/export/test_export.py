@@ -3,13 +3,20 @@
 import json
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 import tokenizers
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from export.families import BASE, build, layers
 from ortops._export.load import convert_tokenizer
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_export_writes_a_standard_model_with_its_cache_and_tokenizer(exported):
@@ -24,8 +31,7 @@ def test_export_writes_a_standard_model_with_its_cache_and_tokenizer(exported):
 
 def test_a_checkpoint_that_lacks_weights_is_not_exported(ortops, checkpoint, tmp_path):
     broken = shutil.copytree(checkpoint, tmp_path / "broken")
-    config = json.loads((broken / "config.json").read_text()) | {"num_hidden_layers": 3}
-    (broken / "config.json").write_text(json.dumps(config))
+    edit_config(broken, num_hidden_layers=3)
     status, _, errors = ortops("export", broken, tmp_path / "out")
     assert status == 1
     assert "it lacks model.layers.2." in errors.splitlines()[-1]
@@ -68,12 +74,38 @@ def test_another_models_folder_is_refused_before_any_work(ortops, checkpoint, tm
     assert contents(tmp_path) == before
 
 
+def test_mxfp4_experts_are_unpacked(ortops, tmp_path):
+    build("gpt_oss", **layers("full_attention")).save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        scales = weights[f"{name}_scales"] = np.full((experts, outputs, inputs // 32), 125, "u1")
+        weights[f"{name}_blocks"] = np.full((*scales.shape, 16), 0x77, "u1")  # 7 stands for 6.0
+    save_file(weights, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    assert ortops("export", tmp_path, tmp_path / "out")[0] == 0
+    stored = onnx.load(tmp_path / "out" / "model.onnx").graph.initializer
+    (down,) = (x for x in stored if x.name.endswith("experts.down_proj"))
+    assert np.unique(onnx.numpy_helper.to_array(down)).tolist() == [6 / 4]
+
+
+def test_weights_that_cannot_be_unpacked_are_refused(ortops, tmp_path):
+    settings = {"quant_method": "gptq", "bits": 4}
+    transformers.LlamaConfig(quantization_config=settings).save_pretrained(tmp_path)
+    status, _, errors = ortops("export", tmp_path, tmp_path / "out")
+    assert status == 1 and "quantized with gptq" in errors
+
+
 MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "attn_layer_indices": [1], "num_hidden_layers": 2}
 REFUSALS = {
     "bamba": (BASE | MAMBA, "Mamba"),
     "minimax": (BASE | layers("linear_attention", "full_attention"), "minimax linear_attention"),
     "rwkv": ({"vocab_size": 96, "hidden_size": 16, "num_hidden_layers": 2}, "rwkv layers"),
     "bert": (BASE, "an encoder"),
+    "llama": (
+        BASE | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+        "dynamic rotary",
+    ),
 }
 
 

@@ -14,6 +14,11 @@ OPERATORS = {
     "lfm2_moe": {"VarlenCausalConvWithState", "MoE"},
     "gpt_oss": {"MoE"},
     "deepseek_v3": {"MoE"},
+    "deepseek_v2": {"MoE"},
+    "mixtral": {"MoE"},
+    "qwen3_moe": {"MoE"},
+    "olmoe": {"GroupedMatMul"},
+    "gemma3": set(),
     "gemma4": {"MoE"},
     "phi3": set(),
 }

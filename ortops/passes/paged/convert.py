@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
 from ortops._model.interface import WINDOW
@@ -23,6 +21,7 @@ from ortops.passes.graph.flow import (
 from ortops.passes.outcome import Outcome
 from ortops.passes.paged.cache import CacheFormat
 from ortops.passes.paged.emit import LayerEmitter
+from ortops.passes.paged.inputs import take_defaults
 from ortops.passes.paged.layer import Layer, describe_layers, require_pageable
 from ortops.passes.paged.outputs import pack_output, token_outputs
 from ortops.passes.paged.packing import Packing
@@ -55,6 +54,7 @@ class PagedPass(ir.passes.InPlacePass):
     def _convert(self, model: ir.Model) -> None:
         graph = model.graph
         put_channels_last(model)
+        defaults = take_defaults(graph)
         analysis = _analyze(model)
         attention = describe_layers(analysis)
         states = [StateLayer.of(node) for node in graph if is_stateful(node)]
@@ -75,7 +75,9 @@ class PagedPass(ir.passes.InPlacePass):
         for old, new in replaced.items():
             redirect(old, new)
         inputs = [*packing.inputs, *emitter.inputs, *(cache.past for cache in caches)]
-        _replace_inputs(graph, analysis.flow.inputs, inputs)
+        for value in analysis.flow.inputs:
+            graph.inputs.remove(value)
+        graph.inputs.extend(inputs)
         op.commit(graph)
         graph.sort()
         require_same_packed(packing, layers, replaced, outputs, sample)
@@ -87,6 +89,7 @@ class PagedPass(ir.passes.InPlacePass):
         for past, present, name in caches:
             present.name, present.type, present.shape = name, past.type, past.shape
             graph.outputs.append(present)
+        packing.restore_defaults(defaults)
         op.commit(graph)
         remove_dead_code(graph)
         define_fallbacks(model)
@@ -129,14 +132,3 @@ def _declare_packed_shapes(analysis: ShapeAnalysis) -> None:
             if value.shape is not None:
                 dims = analysis.dims(value)
                 value.shape = None if dims is None else ir.Shape(list(map(packed, dims)))
-
-
-def _replace_inputs(graph: ir.Graph, old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
-    for value in old:
-        graph.inputs.remove(value)
-        if value.is_initializer():
-            del graph.initializers[str(value.name)]
-    graph.inputs.extend(new)
-    for value in new:
-        if value.const_value is not None:
-            graph.register_initializer(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from ortops.passes.analysis.shapes import ShapeAnalysis
@@ -15,6 +16,17 @@ class TokenInputs(NamedTuple):
     tokens: ir.Value  # ids or embeddings
     positions: ir.Value | None
     features: list[ir.Value]  # further embeddings of each token, such as one for each layer
+
+
+def take_defaults(graph: ir.Graph) -> dict[ir.Value, np.ndarray]:
+    """Make optional embeddings required, so that they are packed and checked like the others."""
+    defaults = {}
+    for value in graph.inputs:
+        shape, tensor = value.shape, value.const_value
+        if tensor is not None and shape and len(shape) > 2 and all(map(shape.is_dynamic, (0, 1))):
+            defaults[value], value.const_value = tensor.numpy(), None
+            del graph.initializers[str(value.name)]
+    return defaults
 
 
 def classify_inputs(

@@ -6,7 +6,7 @@ such as positions, must come from the paged inputs instead.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -79,12 +79,14 @@ class Packing:
         return [*by_token, self.block_table, self.cumulative, self.past, self.metadata]
 
     def _by_token(self, dense: ir.Value, name: str) -> ir.Value:
-        """The input that takes the place of a dense one, with its default if it has one."""
         row, dtype = self.analysis.main.shape(dense)[2:], self.analysis.dtype(dense)
-        packed = ir.val(name, dtype if row else INT64, ["num_tokens", *row])
-        if dense.const_value is not None:
-            packed.const_value = ir.Tensor(dense.const_value.numpy().reshape(-1, *row))
-        return packed
+        return ir.val(name, dtype if row else INT64, ["num_tokens", *row])
+
+    def restore_defaults(self, defaults: Mapping[ir.Value, np.ndarray]) -> None:
+        for dense, packed in zip(self.dense.features, self.features):
+            if dense in defaults:
+                packed.const_value = ir.Tensor(defaults[dense][0])
+                self.analysis.flow.graph.register_initializer(packed)
 
     def replacements(self) -> dict[ir.Value, ir.Value]:
         """What each value of the dense graph becomes, in the order to redirect them in."""
