@@ -7,6 +7,8 @@ import sys
 sys.path.insert(0, os.path.dirname(__file__))
 # Before NumPy loads: parallel workers would otherwise each start a thread per core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Before ORT loads: it and onnxruntime-genai would otherwise report each session to Microsoft.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 from devices import driver_status, has_gpu

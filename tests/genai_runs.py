@@ -1,14 +1,12 @@
 """Greedy tokens from onnxruntime-genai, for prompts of token ids."""
 
 import json
-import os
 
 import numpy as np
 import pytest
 
 
 def import_genai():
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     return pytest.importorskip("onnxruntime_genai")
 
 
