@@ -63,14 +63,22 @@ class Encoder(Decoder):
 
     def weigh(self, q, k, v, bias):
         product = self.op("MatMul", q, self.op("Transpose", k, perm=[0, 1, 3, 2]))
-        scores = self.op("Mul", product, self.real(self.head_size**-0.5))
+        scores = self.scale(product)
         scores = scores if bias is None else self.op("Add", scores, bias)
         return self.op("MatMul", self.op("Softmax", scores, axis=-1), v)
+
+    def scale(self, product):
+        return self.op("Mul", product, self.real(self.head_size**-0.5))
 
     def patches(self, signal, *kernel):
         weights = self.random.standard_normal((self.hidden, 1, *kernel)) / np.prod(kernel) ** 0.5
         channels = self.op("Conv", signal, self.real(weights), strides=kernel)
         return self.op("Transpose", self.op("Reshape", channels, [0, 0, -1]), perm=[0, 2, 1])
+
+
+class ScaledByHead(Encoder):
+    def scale(self, product):
+        return super().scale(self.op("Mul", product, self.real([[[0.5]], [[1.5]]])))
 
 
 class Cross(Encoder):

@@ -11,6 +11,7 @@ from passes.running import assert_close, attention_nodes, open_without_copies, o
 
 FEATURES = {
     encoders.Encoder: {"padding"},
+    encoders.ScaledByHead: {"padding"},
     encoders.Cross: {"padding"},
     encoders.CachedCross: {"padding"},
     encoders.Joint: set(),

@@ -248,6 +248,15 @@ def test_other_spellings_of_padding(tmp_path, decoder):
     assert found == NAMED - {"causal mask"}
 
 
+def test_a_mask_without_a_name_may_be_repeated_after_the_softmax(tmp_path):
+    class Twice(variants.MaskedFill, Striped):
+        def probabilities(self, scores):
+            hidden = self.op("Not", self.visible(0))
+            return self.op("Where", hidden, self.real(0), super().probabilities(scores))
+
+    assert "bias" in fuse_and_run(Twice(layers=1, cache=False, windows=(3,)), tmp_path)
+
+
 class Overridable(Decoder):
     def default(self, array):
         value = self.initializer(ir.tensor(array))

@@ -23,6 +23,9 @@ class Arranger:
             inputs = {"query": self._flatten(q, q.value, self.extent.new, heads * q.head_size)}
         else:
             inputs = {"query": self._by_token(q, self._shifted(0), self.extent.new)}
+        if block.head_scales is not None:
+            factors = self.op.constant(block.head_scales.repeat(q.head_size), block.dtype)
+            inputs["query"] = self.op("Mul", inputs["query"], factors)
         for side, (name, view) in enumerate((("key", k), ("value", block.value))):
             past = block.caches[side].past if block.caches else None
             if block.form is Form.OWN_TOKENS:

@@ -163,6 +163,7 @@ class Scoring:
     sinks: np.ndarray | None = None
     given: Visibility = field(default_factory=Visibility)  # by attributes, whatever the terms say
     zeroed: tuple[Term, ...] = ()  # conditions that clear probabilities, after the softmax
+    head_scales: np.ndarray | None = None  # a further factor for each head
 
 
 class ScoreShape(NamedTuple):
@@ -212,6 +213,7 @@ class Block:
     caches: tuple[Cache, Cache] | None
     form: Form
     in_step: bool  # the queries are a decoder's new tokens, and the keys all its tokens so far
+    head_scales: np.ndarray | None  # by which Q is multiplied before the node
     projection_bias: ir.Value | None  # to be added to Q, K and V, in that order
     by_head: bool = False  # the node reads K and V as (b, h, s, d)
     packed: bool = False  # one tensor holds Q, K and V

@@ -72,6 +72,7 @@ def describe(
         Block,
         softcap=scores.softcap,
         sinks=scores.sinks,
+        head_scales=scores.head_scales,
         visibility=visibility,
         bias=bias,
         masks=tuple(term.value for term in scores.terms),
@@ -89,7 +90,8 @@ def describe(
     by_head = form is Form.SHARED_CACHE or (
         form is Form.READ_ONLY and bool(caches or choice.come_by_head(key_views, value_views))
     )
-    may_absorb = extended and (borrowed or form is Form.OWN_TOKENS) and not anchor.projection_bias
+    adjusted = anchor.projection_bias is not None or scores.head_scales is not None
+    may_absorb = extended and (borrowed or form is Form.OWN_TOKENS) and not adjusted
     blocks = []
     for rich in (True, False) if may_absorb else (False,):
         for sides in choice.agreeing(analysis, queries, key_views, value_views, rich, borrowed):

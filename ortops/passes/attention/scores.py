@@ -52,13 +52,32 @@ def scoring(analysis: ShapeAnalysis, anchor: Anchor, heads: int, head_size: int)
     after = (node for node in region if node is not softmax and node not in before)
     zeroed = tuple(term for node in after for term in _cleanup(analysis, node, inside))
     logits, sinks = _peel(analysis, operands(softmax)[0], inside, heads)
+    product, head_scales = _scaled_by_head(analysis, product, heads)
     path = flow.between(product, logits)
     terms = [term for node in path for term in _terms(analysis, node, inside)]
     if any(math.prod(term.lead) != analysis.main.sizes.batch * heads for term in (*terms, *zeroed)):
         raise Unproven("a mask or bias meets its scores with several heads in one matrix")
     found = _measure(analysis, product, path, terms)
     scale = found.scale * attribute(anchor.scorers[0], "alpha", 1)
-    return replace(found, scale=scale, sinks=sinks, zeroed=zeroed)
+    found = replace(found, head_scales=head_scales)
+    return _without_repeated_masks(
+        analysis, replace(found, scale=scale, sinks=sinks, zeroed=zeroed)
+    )
+
+
+def _without_repeated_masks(analysis: ShapeAnalysis, found: Scoring) -> Scoring:
+    """Hiding scores and then clearing the same probabilities is hiding them with -inf."""
+
+    def same(a: Term, b: Term) -> bool:
+        alike = (a.hides_when, a.lead) == (b.hides_when, b.lead)
+        return alike and analysis.identity(a.value) == analysis.identity(b.value)
+
+    terms = (
+        replace(term, fill=-math.inf) if any(same(term, z) for z in found.zeroed) else term
+        for term in found.terms
+    )
+    rest = (z for z in found.zeroed if not any(same(term, z) for term in found.terms))
+    return replace(found, terms=tuple(terms), zeroed=tuple(rest))
 
 
 def _require_same_rows(analysis: ShapeAnalysis, values: Sequence[ir.Value], heads: int) -> None:
@@ -133,6 +152,21 @@ def _sinks(analysis: ShapeAnalysis, column: ir.Value, heads: int) -> np.ndarray:
         if (sinks == sinks[:1, :, :1]).all():
             return sinks[0, :, 0]
     raise Unproven("the columns added to its scores are not one constant for each head")
+
+
+def _scaled_by_head(
+    analysis: ShapeAnalysis, product: ir.Value, heads: int
+) -> tuple[ir.Value, np.ndarray | None]:
+    """The product after a fixed factor for each head, as in cosine attention, and those factors."""
+    node, *others = analysis.flow.readers[product]
+    factor = operands(node)[operands(node)[0] is product] if node.op_type == "Mul" else None
+    if others or factor is None or not analysis.is_fixed(factor):
+        return product, None
+    shape = analysis.main.shape(factor)
+    by_head = shape[-3:] == (heads, 1, 1) and math.prod(shape) == heads > 1
+    if not by_head or analysis.main.shape(product)[1:-2] != (heads,):
+        return product, None
+    return node.outputs[0], analysis.main.steady(factor).ravel()
 
 
 def _terms(analysis: ShapeAnalysis, node: ir.Node, inside: set[ir.Value]) -> list[Term]:
