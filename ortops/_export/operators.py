@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from types import EllipsisType
 from typing import Any
 from unittest import mock
 
@@ -50,6 +51,14 @@ class Respellings(torch.overrides.TorchFunctionMode):
             # torch would count the mask's entries, across all the sequences of a step.
             case torch.Tensor.__setitem__, (x, torch.Tensor(dtype=torch.bool) as mask, int() as n):
                 x.masked_fill_(mask[(..., *[None] * (x.ndim - mask.ndim))], n)
+                return None
+            # M-RoPE interleaves its axes so. ORT's ScatterND is slow on CUDA, and prints a warning.
+            case torch.Tensor.__setitem__, (x, (EllipsisType(), slice(step=int()) as part), y) if (
+                isinstance(y, torch.Tensor) and y.shape == x[..., part].shape
+            ):
+                order = list(range(width := x.shape[-1]))
+                order[part] = range(width, width + len(order[part]))
+                x.copy_(torch.cat([x, y], -1).index_select(-1, torch.tensor(order)))
                 return None
             # Some rotary embeddings are complex.
             case torch.Tensor.unsqueeze, (x, axis) if x.is_complex():

@@ -19,6 +19,7 @@ from ortops.passes.graph.flow import (
 )
 
 _BLOCK_SIZE = 32
+_EXPERT_TILE = 64  # on CUDA, QMoE's inner sizes must be multiples of this
 _INT8_ACTIVATIONS = 4  # `accuracy_level`. Without it the CPU widens 8-bit weights in every step.
 
 
@@ -70,8 +71,8 @@ def _quantize_experts(op: Builder, node: ir.Node, bits: int) -> ir.Value | None:
     for weight, bias in projections:
         assert weight is not None and weight.const_value is not None
         matrices = weight.const_value.numpy()
-        if matrices.shape[2] % _BLOCK_SIZE:
-            return None  # QMoE takes whole blocks only
+        if matrices.shape[2] % _EXPERT_TILE:
+            return None
         codes, scales = map(np.stack, zip(*(_quantize(m.T, bits, True) for m in matrices)))
         inputs += [*_store(node, weight, [codes.reshape(*codes.shape[:2], -1), scales]), bias]
     attributes = {name: given.value for name, given in node.attributes.items()}

@@ -6,7 +6,7 @@ import transformers
 BASE = {
     "vocab_size": 96,
     "hidden_size": 64,
-    "intermediate_size": 32,
+    "intermediate_size": 64,
     "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -35,7 +35,7 @@ LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [2.0**i for i in range(8)
 LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
 LATENT |= {"v_head_dim": 16, "num_key_value_heads": 4}
 ROUTING = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
-ROUTING |= {"moe_intermediate_size": 32, "first_k_dense_replace": 0}
+ROUTING |= {"moe_intermediate_size": 64, "first_k_dense_replace": 0}
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 QWEN_VISION |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 16}
 SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
