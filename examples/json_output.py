@@ -27,8 +27,10 @@ class JsonHook:
     """Forbids the tokens that the schema does not allow next. One serves one request."""
 
     def __init__(self, tokenizer: llguidance.LLTokenizer, schema: dict[str, Any]) -> None:
-        compact = {"whitespace_flexible": False}  # or a model may write spaces without end
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=compact)
+        # With free whitespace, a model may write spaces without end.
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(
+            schema, defaults={"whitespace_flexible": False}
+        )
         self.matcher = llguidance.LLMatcher(tokenizer, grammar)
         self.consumed = 0
         self.allowed = llguidance.numpy.allocate_token_bitmask(1, tokenizer.vocab_size)

@@ -8,6 +8,7 @@ from genai_runs import run_engine, run_generator
 
 from export.test_families import COUNT, greedy
 from ortops import Generator, fuse
+from ortops._generate.prepare import prepare
 
 PROMPTS = [np.random.default_rng(n).integers(3, 90, n).tolist() for n in (5, 21, 18)]
 FAMILIES = ["qwen3_5", "lfm2_moe", "gpt_oss", "gemma4", "phi3"]
@@ -54,3 +55,11 @@ def test_decode_steps_replay_with_padding_rows(export_of, family, device, tmp_pa
     while generator.pending:
         generator.step()
     assert [r.tokens for r in requests] == [greedy(model, p)[:n] for p, n in zip(PROMPTS, counts)]
+
+
+def test_generate_gives_sliding_windows_their_own_pool(export_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTOPS_CACHE", str(tmp_path))
+    exported = str(export_of("gpt_oss")[1])
+    converted = prepare(exported, device="cpu", dtype=None, weights=None, kv_cache=None)
+    layout = Generator(converted, device="cpu")._runner.layout
+    assert (layout.window, layout.windowed_blocks < layout.blocks / 10) == (8, True)

@@ -31,6 +31,9 @@ def two_nodes(tmp_path, monkeypatch):
     # Without this file, the head node asks the clouds' metadata services where it runs.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 1\n")
     monkeypatch.setenv("HOME", str(tmp_path))
+    # A node waits only 15 s for its agents, too little for each to compile Ray's sources anew.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
     cluster = pytest.importorskip("ray.cluster_utils").Cluster()
     try:
         small = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 << 20}
