@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -122,8 +123,12 @@ def _run(model: ir.Model, passes: list[ir.passes.PassBase]) -> bool:
     if model.functions:
         InlinePass(criteria=lambda function: function.domain != FALLBACK)(model)
     SliceSequencesPass()(model)
-    results = [pass_(model) for pass_ in passes]
-    return any(result.modified for result in results)
+    modified = False
+    for pass_ in passes:
+        if pass_(model).modified:
+            modified = True
+            gc.collect()  # a pass's analysis is full of cycles, and what follows can use its memory
+    return modified
 
 
 def _check_options(

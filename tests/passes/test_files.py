@@ -116,6 +116,17 @@ def test_the_symlinks_of_a_hugging_face_cache(external, source, tmp_path):
     assert_same_logits(source, ortops.fuse(snapshot, tmp_path / "fused.onnx").destination)
 
 
+@pytest.mark.parametrize("inside", [True, False])
+def test_external_data_may_be_a_link_within_the_folder_only(external, source, tmp_path, inside):
+    link, store = external.with_name("weights.bin"), (external.parent if inside else tmp_path) / "x"
+    link.symlink_to(link.rename(store))
+    if inside:
+        assert_same_logits(source, ortops.fuse(external, tmp_path / "fused.onnx").destination)
+    else:
+        with pytest.raises(ortops.OrtopsError, match="outside the model's folder"):
+            ortops.fuse(external, tmp_path / "fused.onnx")
+
+
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
 

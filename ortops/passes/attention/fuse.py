@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
@@ -51,7 +50,6 @@ class FuseAttentionPass(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         graphs = [scope for scope in scopes(model.graph) if any(map(may_anchor, scope[0]))]
         fused = sum(self._fuse_graph(Flow(model, *scope), scope[1]) for scope in graphs)
-        gc.collect()  # the analysis is full of cycles, and copying the weights can reuse its memory
         if fused:
             model.opset_imports.setdefault(self.domain, 1)
         return ir.passes.PassResult(model, modified=fused > 0)
