@@ -15,9 +15,9 @@ FAMILIES = ["qwen3_5", "lfm2_moe", "gpt_oss", "gemma4", "phi3"]
 PAGING = {"paged": True, "last_token_logits": True, "windowed_cache": True}
 
 
-def convert(exported, folder, **options):
+def convert(exported, folder, stop=0, **options):
     fuse(exported, folder, **options)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 0}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop}))
     return folder
 
 
@@ -25,11 +25,12 @@ def convert(exported, folder, **options):
 def test_genai_gives_transformers_tokens(export_of, family, ortops, device, tmp_path):
     model, exported = export_of(family)
     want = [greedy(model, prompt) for prompt in PROMPTS]
-    dense = convert(exported, tmp_path / "dense")
+    stop = min(set(range(96)).difference(*want, *PROMPTS))  # so that no answer ends early
+    dense = convert(exported, tmp_path / "dense", stop)
     status, _, errors = ortops("genai", dense, "--device", device)
     assert (status, "unequal length" in errors) == (0, family != "phi3")
     assert run_generator(dense, PROMPTS[1:2], COUNT) == want[1:2]
-    paged = convert(exported, tmp_path / "paged", **PAGING)
+    paged = convert(exported, tmp_path / "paged", stop, **PAGING)
     assert ortops("genai", paged, "--device", device)[::2] == (0, "")
     assert run_engine(paged, PROMPTS, COUNT) == want
 
