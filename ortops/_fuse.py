@@ -30,6 +30,8 @@ from ortops.passes.paged.convert import PagedPass
 from ortops.passes.sequences import SliceSequencesPass
 
 KV_CACHE_FORMATS = tuple(FORMAT_BITS)
+# In nodes. Below this, collecting garbage frees little, and it is slow once torch is loaded.
+_LARGE_GRAPH = 2000
 
 
 def fuse(
@@ -123,11 +125,12 @@ def _run(model: ir.Model, passes: list[ir.passes.PassBase]) -> bool:
     if model.functions:
         InlinePass(criteria=lambda function: function.domain != FALLBACK)(model)
     SliceSequencesPass()(model)
-    modified = False
+    modified, is_large = False, model.graph.num_nodes() > _LARGE_GRAPH
     for pass_ in passes:
         if pass_(model).modified:
             modified = True
-            gc.collect()  # a pass's analysis is full of cycles, and what follows can use its memory
+            if is_large:
+                gc.collect()  # a pass's analysis is full of cycles
     return modified
 
 
