@@ -68,29 +68,17 @@ ORTOPS_SHARED To bit_cast(const From& from) {
   return to;
 }
 
+// Without a branch, since kernels ask it at run time.
 ORTOPS_SHARED constexpr int bits_of(Format format) {
-  switch (format) {
-    case Format::kFloat32:
-      return 32;
-    case Format::kFloat16:
-    case Format::kBFloat16:
-      return 16;
-    case Format::kUInt6:
-      return 6;
-    case Format::kUInt5:
-      return 5;
-    case Format::kFloat4E2M1:
-    case Format::kInt4:
-    case Format::kUInt4:
-      return 4;
-    case Format::kUInt3:
-      return 3;
-    case Format::kUInt2:
-      return 2;
-    default:
-      return 8;
-  }
+  // One hexadecimal digit for each format of codes, from the last to the first.
+  constexpr uint64_t kCodeBits = 0x865432'48'488'000;
+  return format == Format::kFloat32    ? 32
+         : format <= Format::kBFloat16 ? 16
+                                       : kCodeBits >> 4 * int(format) & 15;
 }
+
+static_assert(bits_of(Format::kFloat8E4M3) == 8 && bits_of(Format::kInt4) == 4 &&
+              bits_of(Format::kUInt2) == 2 && bits_of(Format::kUInt8) == 8);
 
 // Of a float of at most 8 bits, and otherwise 0.
 ORTOPS_SHARED constexpr int exponent_bits_of(Format format) {

@@ -65,7 +65,7 @@ inline bool has_plain_caches(const Problem& p) {
 }
 
 // Whether each run of `channels` channels lies in one group, if there are groups.
-inline bool has_whole_groups(const Cache& cache, int channels) {
+ORTOPS_SHARED bool has_whole_groups(const Cache& cache, int channels) {
   return cache.scaling != Scaling::kPerGroup || cache.groups == 1 ||
          cache.group_size % channels == 0;
 }
@@ -79,6 +79,18 @@ inline bool is_readable_by_chunk(const Cache& cache) {
 inline bool is_readable_by_chunk(const Problem& p) {
   return is_readable_by_chunk(p.key) && is_readable_by_chunk(p.value) &&
          (!p.key_tail.data || is_readable_by_chunk(p.key_tail));
+}
+
+// The tensor-core kernels dequantize so many codes at a time, in one or two groups.
+constexpr int kRunCodes = 32;
+constexpr int kSmallestGroup = 16;
+
+// Whether `TileLoader::load` can read the caches.
+inline bool is_readable_by_run(const Problem& p) {
+  const bool has_codes = bits_of(p.key.format) <= 8;
+  return is_readable_by_chunk(p) && has_whole_groups(p.key, kSmallestGroup) &&
+         has_whole_groups(p.value, kSmallestGroup) &&
+         !(has_codes && p.key_tail.data && p.key.width % kRunCodes);
 }
 
 // TMA's swizzle repeats every eight rows, and a box cannot span two blocks of a paged cache.

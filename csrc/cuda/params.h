@@ -38,10 +38,14 @@ struct PrefixStates {
 
 struct Params : Problem {
   explicit Params(const Problem& problem)
-      : Problem(problem), group_size(group()), by_group(group()) {}
+      : Problem(problem),
+        group_size(group()),
+        by_group(group()),
+        inverse_softcap(softcap > 0.f ? 1.f / softcap : 0.f) {}
 
   int group_size;  // G, so that no kernel divides for it
   Divisor by_group;
+  float inverse_softcap;
   // For tiles whose queries come from several sequences: an entry for each token of the output.
   const QuerySource* query_sources = nullptr;
   PrefixStates prefixes;
@@ -101,6 +105,7 @@ struct SplitPlan {
   int team_size = 0;
   int teams = 0;
   bool appends = false;
+  bool whole_units = false;
   int prefetched_keys = 0;    // by a block
   int state_width = 0;        // floats in a row's state: Dv rounded up to 4, then max, sum, padding
   float* partials = nullptr;  // (blocks, 2, tile rows, state_width)
@@ -138,7 +143,7 @@ void launch_mla(const Params& p, const SplitPlan& schedule, const Context& on);
 void launch_sliced_decode(const Params& p, const SplitPlan& schedule, const Context& on);
 void launch_generic(const Params& p, const DecodePlan& plan, const SplitPlan& schedule,
                     const Context& on);
-void launch_combine(const Params& p, const SplitPlan& schedule, const Context& on);
+void launch_combine(const Params& p, SplitPlan schedule, const Context& on);
 
 // sampling/
 void launch_sample(const SampleProblem& p, const Context& on);

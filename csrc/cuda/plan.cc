@@ -13,14 +13,20 @@ namespace {
 
 // Longer steps are appended by a kernel of their own, with threads for each token.
 constexpr int kShortStep = 8;
+// A decode block's warps take so many keys in one round, so splitting them gains nothing.
+constexpr int kFewKeys = 128;
 constexpr int64_t kMostScratchBytes = int64_t{1} << 30;
-// Looking for shared prefixes takes two launches, which only a long step makes up for.
-constexpr int64_t kLeastSharingBytes = int64_t{1} << 29;
+// Quantized keys go to scratch memory one sequence after another, which short ones do not repay.
+constexpr int kMostCopiedSequences = 8;
+// Looking for shared prefixes takes two launches. That is 2% of a step that reads so much.
+constexpr int64_t kLongStepBytes = int64_t{1} << 31;
 constexpr int kSmallestSharingBatch = 8;
 
 int64_t key_bytes(const Problem& p) { return bytes_of(p.format, p.head_size + p.value_size); }
 
 int heads_that_fit_l2(const Problem& p, const Device& device) {
+  // Sequences that share a bias then read each head's at the same time.
+  if (p.bias.head_stride && !p.bias.batch_stride && p.lengths.batch > 1) return 1;
   const int64_t head_bytes = p.max_keys * key_bytes(p);
   int heads = p.kv_heads;
   while (heads > 1 && (p.kv_heads % heads || heads * head_bytes > device.l2_bytes / 2)) --heads;
@@ -54,11 +60,20 @@ int scratch_slots(const Problem& p, const PrefillPlan& plan, bool& holds_all) {
   return std::max<int64_t>(std::min(p.lengths.batch * each, room), plan.keys);
 }
 
+int most_decode_rows(const Problem& p, const Device& device) {
+  if (p.batch_invariant) return 64;
+  // With short contexts, the decode kernel's small tiles only pay while they fit in one round.
+  const int64_t heads = int64_t{p.lengths.batch} * p.kv_heads;
+  const int64_t tiles = std::max(heads, int64_t{p.lengths.tokens} * p.heads / 8);
+  const bool copies_little = has_plain_caches(p) || p.lengths.batch <= kMostCopiedSequences;
+  if (tiles > device.sm_count && p.max_keys <= 4 * kFewKeys && copies_little) return 16;
+  // A prefill kernel that cannot fill the chip loses to splitting the keys.
+  return heads * 4 <= device.sm_count ? 128 : 64;
+}
+
 // A threshold of 0 means that the prefill kernel takes every sequence.
 PrefillPlan plan_prefill(const Problem& p, const Device& device) {
-  // A prefill kernel that cannot fill the chip loses to splitting the keys.
-  const bool few = !p.batch_invariant && p.lengths.batch * p.kv_heads * 4 <= device.sm_count;
-  const int threshold = std::max(1, (few ? 128 : 64) / p.group());
+  const int threshold = std::max(1, most_decode_rows(p, device) / p.group());
   if (p.max_queries <= threshold) return {};
 
   // The MLA kernel holds a whole latent head, which the prefill kernels would have to slice.
@@ -89,12 +104,16 @@ PrefillPlan plan_prefill(const Problem& p, const Device& device) {
 // Twelve warps hide the arithmetic and leave room for the combine kernel. Where a block would have
 // several splits, smaller blocks overlap one split's start and end with another's stream of keys.
 // A few long sequences take eight warps, which cannot draw more than their share of the bandwidth.
-DecodePlan plan_decode_kernel(const Problem& p, const Device& device, int64_t wanted_rows) {
+DecodePlan plan_decode_kernel(const Problem& p, const Device& device, int64_t wanted_rows,
+                              bool is_short) {
   const decode::Shape shape = decode::shape_for(p, wanted_rows);
   const int64_t heads = p.batch_invariant ? device.sm_count : int64_t{p.lengths.batch} * p.kv_heads;
   const bool few = heads * 4 <= device.sm_count && has_plain_caches(p);
   const int64_t splits = ceil_div<int64_t>(heads, device.sm_count);
-  int blocks = splits > 12 ? 8 : splits > 4 ? 4 : splits > 1 ? 2 : 1;
+  int blocks = splits > (is_short ? 4 : 12)  ? 8
+               : splits > (is_short ? 2 : 4) ? 4
+               : splits > 1                  ? 2
+                                             : 1;
 
   const int sm_warps = std::min(few ? 8 : blocks > 2 ? 16 : 12, 512 / shape.registers() * 4);
   const auto room_in = [&](int blocks) { return device.smem_per_sm / blocks - kSmemOverhead; };
@@ -117,15 +136,16 @@ DecodePlan plan_decode_kernel(const Problem& p, const Device& device, int64_t wa
           std::max(shape.smem_bytes(warps), padded)};
 }
 
-DecodePlan plan_decode(const Problem& p, const Device& device, const PrefillPlan& prefill) {
-  if (prefill.threshold == 0) return {};
+DecodePlan plan_decode(const Problem& p, const Device& device, const Plan& plan) {
   if (mla::can_implement(p, device)) {
     return {DecodeKernel::kMla, mla::kRows, mla::kKeys, mla::kWarps, 1, mla::kSmemBytes};
   }
   if (decode::can_implement(p, device)) {
     // Beside prompts, the other sequences nearly always have a single token.
-    const int64_t queries = prefill || p.batch_invariant ? 1 : p.max_queries;
-    return plan_decode_kernel(p, device, queries * p.group());
+    const int64_t queries = plan.prefill || p.batch_invariant ? 1 : p.max_queries;
+    // What is left behind a shared prefix is short too.
+    const bool is_short = !p.batch_invariant && (p.max_keys <= kFewKeys || plan.shared_prefixes);
+    return plan_decode_kernel(p, device, queries * p.group(), is_short);
   }
   const auto with_resident_blocks = [&](DecodeKernel kernel, int rows, int keys, int warps,
                                         int bytes, int most) {
@@ -144,15 +164,19 @@ DecodePlan plan_decode(const Problem& p, const Device& device, const PrefillPlan
                               layout.bytes(warps), 3);
 }
 
-PrefillPlan plan_shared_prefixes(const Problem& p, const Device& device, const Plan& plan) {
+PrefillPlan plan_shared_prefixes(const Problem& p, const Device& device) {
   const int batch = p.lengths.batch;
   const bool may_share = p.lengths.layout == Layout::kPaged && !p.batch_invariant && !p.latent &&
                          kSmallestSharingBatch <= batch && batch <= kLargestSharingBatch;
+  // Beside a long prompt the decoding sequences are too little of the step.
+  const bool is_decode = p.lengths.tokens <= batch * kMostSharingQueries;
+  // A shorter step is worth a look if its keys could not all be in the cache without sharing.
+  const int64_t keys = int64_t{batch} * p.max_keys;
+  const int64_t long_step = kLongStepBytes / (p.kv_heads * key_bytes(p));
+  const bool is_worth_it = keys >= (keys > p.paging.slots ? long_step / 4 : long_step);
   // A window soon leaves a prefix behind.
-  const bool is_long =
-      p.mask.left >= p.max_keys &&
-      int64_t{batch} * p.max_keys >= kLeastSharingBytes / (p.kv_heads * key_bytes(p));
-  if (!plan.decode || !may_share || !is_long || !has_plain_caches(p) || bits_of(p.format) != 16)
+  if (!may_share || !is_decode || !is_worth_it || p.mask.left < p.max_keys ||
+      !has_plain_caches(p) || bits_of(p.format) != 16)
     return {};
   Problem shared = p;
   shared.max_queries = kMostSharingQueries;
@@ -217,8 +241,13 @@ bool reads_query_codes(const Problem& p, const PrefillPlan& plan) {
 Plan make_plan(const Problem& p, const Device& device) {
   Plan plan;
   plan.prefill = plan_prefill(p, device);
-  plan.decode = plan_decode(p, device, plan.prefill);
-  plan.shared_prefixes = plan_shared_prefixes(p, device, plan);
+  if (plan.prefill.threshold > 0) {
+    plan.shared_prefixes = plan_shared_prefixes(p, device);
+    plan.decode = plan_decode(p, device, plan);
+    // Where a unit is cut would depend on the other sequences.
+    plan.decode.whole_units = p.batch_invariant || (plan.decode.kernel == DecodeKernel::kDecode &&
+                                                    p.max_keys <= kFewKeys);
+  }
   plan.prepares_query = needs_prepared_query(p, plan);
   plan.append = plan_append(p, device, plan);
   return plan;

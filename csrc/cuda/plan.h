@@ -48,6 +48,7 @@ struct DecodePlan {
   int warps = 0;  // in a block
   int blocks_per_sm = 0;
   int smem_bytes = 0;
+  bool whole_units = false;  // no sequence's keys are split
 
   explicit operator bool() const { return kernel != DecodeKernel::kNone; }
 };

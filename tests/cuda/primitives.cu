@@ -97,7 +97,7 @@ __global__ void box_load(const __grid_constant__ Problem p,
   if (threadIdx.x == 0) landed.init(1);
   fill(tile, 100);
   if (threadIdx.x < 32)
-    TmaLoad<kKeys>(p, cache, Sequence{}, 0, {0, kCacheSlots}, 0).start(tile, 0, 0, landed);
+    TmaLoad<kKeys>(p, cache, Sequence{}, 0, {0, kCacheSlots}, 0).start(cache, tile, 0, 0, landed);
   landed.wait(0);
   for (int i = threadIdx.x; i < kKeys * kHeadDim; i += blockDim.x) {
     const int row = i / kHeadDim, c = i % kHeadDim;

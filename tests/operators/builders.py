@@ -245,7 +245,7 @@ class _Paged(_Builder):
             self.set(kv_cache_layout="LATENT", v_head_size=case.value_dim)
             self.set(scale=case.scale or float(np.float32(case.dim**-0.5)))
         if case.cache == "int4":
-            self.set(k_cache_dtype="int4", v_cache_dtype="int4")
+            self.set(k_cache_dtype="int4", v_cache_dtype=not case.latent and "int4")
         if case.float8:
             self.use_float8()
         self.set(fp8_compute=int(case.fp8_compute))

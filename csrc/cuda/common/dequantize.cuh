@@ -32,47 +32,50 @@ class ChunkReader {
     if (cache.scaling == Scaling::kPerTensor) scale_ = *cache.scale;
   }
 
-  struct Row {
-    const uint32_t* words;
-    const float* groups;
-  };
-
-  ORTOPS_DEVICE Row row(uint32_t slot) const {
-    const int64_t groups = cache_.group_index(slot, head_, 0) >> cache_.has_half_params;
-    return {ptx::summed(reinterpret_cast<const uint32_t*>(cache_.row(slot, head_))),
-            ptx::summed(static_cast<const float*>(cache_.group_params) + groups)};
-  }
-
   // It only loads, so that several calls overlap.
-  ORTOPS_DEVICE Stored fetch(const Row& row, unsigned channel) const {
+  ORTOPS_DEVICE Stored fetch(uint32_t slot, unsigned channel) const {
     const unsigned byte = channel / 8 * bits_;
-    Stored stored{{row.words[byte / 4], byte % 4 + bits_ > 4 ? row.words[byte / 4 + 1] : 0}};
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(cache_.row(slot, head_)) + byte / 4;
+    Stored stored{{words[0], byte % 4 + bits_ > 4 ? words[1] : 0}};
     if (cache_.scaling != Scaling::kPerGroup) return stored;
-    const unsigned group = cache_.group_of(channel);
+    const int64_t group = cache_.group_index(slot, head_, cache_.group_of(channel)) / 2;
     if (cache_.has_half_params) {
-      stored.group.x = row.groups[group];
+      stored.group.x = static_cast<const float*>(cache_.group_params)[group];
     } else {
-      stored.group = reinterpret_cast<const float2*>(row.groups)[group];
+      stored.group = static_cast<const float2*>(cache_.group_params)[group];
     }
     return stored;
   }
 
   ORTOPS_DEVICE void convert(const Stored& stored, unsigned channel, float (&x)[8]) const {
-    const float2 map = cache_.scaling != Scaling::kPerGroup ? float2{scale_, 0.f}
-                       : cache_.has_half_params ? unpack<Half>(__float_as_uint(stored.group.x))
-                                                : stored.group;
+    const Affine map = affine(stored.group);
     const uint64_t codes =
         (uint64_t{stored.codes[1]} << 32 | stored.codes[0]) >> channel / 8 * bits_ % 4 * 8;
     const uint32_t halves[] = {uint32_t(codes), uint32_t(codes >> 4 * bits_)};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int32_t on_top = halves[i / 4] << (32 - bits_ * (i % 4 + 1));
-      x[i] =
-          (__uint_as_float((on_top >> shift_ & mask_) ^ flip_) * factor_ + addend_) * map.x + map.y;
-    }
+    for (int i = 0; i < 8; ++i) x[i] = value(halves[i / 4] << (32 - bits_ * (i % 4 + 1)), map);
+    scale_channels(channel, x);
+  }
+
+  // From the bytes of a group's parameters, if the cache has groups.
+  ORTOPS_DEVICE Affine affine(float2 stored) const {
+    if (cache_.scaling != Scaling::kPerGroup) return {scale_, 0.f};
+    return bit_cast<Affine>(cache_.has_half_params ? unpack<Half>(__float_as_uint(stored.x))
+                                                   : stored);
+  }
+
+  // Of the code in a word's top bits.
+  ORTOPS_DEVICE float value(int32_t word, Affine map) const {
+    const float code = __uint_as_float((word >> shift_ & mask_) ^ flip_) * factor_ + addend_;
+    return code * map.scale + map.offset;
+  }
+
+  template <int kCount>
+  ORTOPS_DEVICE void scale_channels(int first, float (&x)[kCount]) const {
     if (cache_.scaling != Scaling::kPerChannel) return;
+    const float* scales = ptx::summed(cache_.scale + head_ * cache_.width + first);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) x[i] *= cache_.scale[head_ * cache_.width + channel + i];
+    for (int i = 0; i < kCount; ++i) x[i] *= first + i / 8 * 8 < cache_.width ? scales[i] : 0.f;
   }
 
  private:

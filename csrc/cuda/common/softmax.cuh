@@ -57,13 +57,11 @@ class OnlineSoftmax {
   // Softcap, bias and mask.
   ORTOPS_DEVICE void modify(Scores& scores, int first_key, const KeyBits<kKeys>& visible) const {
     if (p_.softcap > 0.f) {
-      const float factors[] = {__fdividef(scales_[0], p_.softcap),
-                               __fdividef(scales_[1], p_.softcap)};
       for_each_element(scores, [&](float& score, int i, int) {
-        score = sizeof(T) == 2 ? ptx::tanh(score * factors[i]) : tanhf(score * factors[i]);
+        score = sizeof(T) == 2 ? ptx::tanh(score * cap_factor(i)) : tanhf(score * cap_factor(i));
       });
     }
-    if (p_.bias.data) add_bias(scores, first_key);
+    if (unlikely(p_.bias.data)) add_bias(scores, first_key);
     mask_.apply(scores, first_key, visible);
   }
 
@@ -160,6 +158,8 @@ class OnlineSoftmax {
   ORTOPS_DEVICE float unbiased_factor(int i) const {
     return (p_.softcap > 0.f ? p_.softcap : scales_[i]) * kLog2E;
   }
+
+  ORTOPS_DEVICE float cap_factor(int i) const { return scales_[i] * p_.inverse_softcap; }
 
   ORTOPS_DEVICE void add_bias(Scores& scores, int first_key) const {
     const Sequence& s = tile_.sequence;

@@ -2,7 +2,7 @@
 // Hidden keys and padding channels become zeros, since a weight of 0 would not stop a NaN.
 #pragma once
 
-#include "cuda/common/dequantize.cuh"
+#include "cuda/common/code_runs.cuh"
 #include "cuda/common/mask.cuh"
 #include "cuda/common/smem_tile.cuh"
 
@@ -12,6 +12,8 @@ namespace ortops::cuda {
 template <int kKeys, int kThreads>
 class TileLoader {
  public:
+  TileLoader() = default;
+
   // Looks the keys up, each lane one of every 32. If `first_slot` is given, they are consecutive
   // from there.
   ORTOPS_DEVICE TileLoader(const Params& p, const RowTile& tile, int first_key,
@@ -39,7 +41,7 @@ class TileLoader {
     const uint32_t target = tile.address() + tile.offset(own_row(), chunk);
 #pragma unroll
     for (int first = 0; first < kKeys; first += kRowsAtOnce) {
-      const int slot = slot_of_row(first);
+      const int slot = slot_of_key(first + own_row());
       const uint8_t* row =
           cache.row(0, head) + chunk * 16 + uint64_t{stride} * uint32_t(max(slot, 0));
 #pragma unroll
@@ -52,15 +54,21 @@ class TileLoader {
   }
 
   // From a cache of any format, and then from the unquantized `tail` that may follow its channels.
+  // `finish_load` must follow.
   template <class T, int kColumns>
   ORTOPS_DEVICE void load(const Cache& cache, const Cache& tail, int head,
                           Tile<T, kKeys, kColumns>& tile) const {
     const bool has_codes = bits_of(cache.format) <= 8;
     if (!has_codes && !tail.data) return copy(cache, head, tile);
-    const int split = cache.width * sizeof(T) / 16;
+    if (has_codes) {
+      const CodeRuns<T, kKeys, kColumns, kThreads> runs(cache, head, tile);
+      runs.copy(slot_of_key(runs.own_row()));
+    }
+    const int split = round_up(cache.width, has_codes ? kRunCodes : 1) * sizeof(T) / 16;
 #pragma unroll 1
-    for (int first = 0; first < kKeys; first += kRowsAtOnce) {
-      const int slot = slot_of_row(first);
+    for (int first = 0; first < kKeys && (!has_codes || split < tile.kSlabs * 8);
+         first += kRowsAtOnce) {
+      const int slot = slot_of_key(first + own_row());
 #pragma unroll 1
       for (int chunk = own_chunk() + (has_codes ? split : 0); chunk < tile.kSlabs * 8;
            chunk += 8 * kSlabsAtOnce) {
@@ -72,23 +80,13 @@ class TileLoader {
       }
     }
     ptx::commit_copies();
-    if (has_codes) dequantize(cache, head, tile);
   }
 
-  // Starts a quantized cache's rows on their way to L2.
-  ORTOPS_DEVICE void prefetch(const Cache& cache, int head) const {
-    const int byte = own_chunk() * 128;
-#pragma unroll 1
-    for (int first = 0; first < kKeys; first += kRowsAtOnce) {
-      const int slot = slot_of_row(first);
-      if (slot == kNoSlot) continue;
-      if (byte < bytes_of(cache.format, cache.width))
-        ptx::prefetch_line(cache.row(slot, head) + byte);
-      if (byte == 0 && cache.group_params) {
-        ptx::prefetch_line(static_cast<const uint8_t*>(cache.group_params) +
-                           cache.group_index(slot, head, 0) * cache.parameter_bytes());
-      }
-    }
+  template <class T, int kColumns>
+  ORTOPS_DEVICE static void finish_load(const Cache& cache, int head,
+                                        Tile<T, kKeys, kColumns>& tile) {
+    ptx::wait_for_copies<0>();
+    CodeRuns<T, kKeys, kColumns, kThreads>(cache, head, tile).convert();
   }
 
  private:
@@ -102,42 +100,9 @@ class TileLoader {
     return threadIdx.x % kThreads / (8 * kRowsAtOnce) * 8 + threadIdx.x % 8;
   }
 
-  // Of this thread's row among those from `first` on.
-  ORTOPS_DEVICE int slot_of_row(int first) const {
-    return __shfl_sync(kAllLanes, first < 32 ? slots_[0] : slots_[kWords - 1],
-                       first % 32 + own_row());
-  }
-
-  // Each chunk's registers take the next row's codes as soon as it is converted.
-  template <class T, int kColumns>
-  ORTOPS_DEVICE void dequantize(const Cache& cache, int head,
-                                Tile<T, kKeys, kColumns>& tile) const {
-    constexpr int kStep = 64 * kSlabsAtOnce, kCount = ceil_div(kColumns, kStep);
-    const ChunkReader reader(cache, head);
-    ChunkReader::Stored chunks[kCount];
-    int slot = kNoSlot;
-#pragma unroll 1
-    for (int first = -kRowsAtOnce; first < kKeys; first += kRowsAtOnce) {
-      const int next_slot =
-          first + kRowsAtOnce < kKeys ? slot_of_row(first + kRowsAtOnce) : kNoSlot;
-      const ChunkReader::Row next = reader.row(next_slot);
-      // Without `keep`, what follows from each channel would be hoisted, and spilled.
-      const int first_channel = ptx::keep(own_chunk() * 8);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int channel = first_channel + i * kStep;
-        if (channel >= cache.width) break;
-        if (first >= 0) {
-          float x[8] = {};
-          if (slot != kNoSlot) reader.convert(chunks[i], channel, x);
-          store_channels<T>(x, [&](int part) {
-            return tile.at(first + own_row(), channel * sizeof(T) / 16 + part);
-          });
-        }
-        if (next_slot != kNoSlot) chunks[i] = reader.fetch(next, channel);
-      }
-      slot = next_slot;
-    }
+  // A warp's keys lie among the same 32.
+  ORTOPS_DEVICE int slot_of_key(int key) const {
+    return __shfl_sync(kAllLanes, key < 32 ? slots_[0] : slots_[kWords - 1], key % 32);
   }
 
   int slots_[kWords];

@@ -34,10 +34,11 @@ CacheMap map_cache(const Problem& p, const Cache& cache, int scratch_slots, int 
 template <int kKeys>
 class TmaLoad {
  public:
+  TmaLoad() = default;
+
   // Keys outside `in_use` count as hidden. `first_slot` is that of key 0, unless the map is paged.
   ORTOPS_DEVICE TmaLoad(const Problem& p, const CacheMap& cache, const Sequence& s, int first_slot,
-                        KeyRange in_use, int first_key)
-      : cache_(cache) {
+                        KeyRange in_use, int first_key) {
     const int key = first_key + lane_index() * cache.box_rows;
     const bool has_box = lane_index() * cache.box_rows < kKeys;
     slot_ = first_slot + key;
@@ -69,17 +70,21 @@ class TmaLoad {
 
   // Counts as one arrival at `landed`.
   template <bool kReadOnce = false, class T, int kColumns>
-  ORTOPS_DEVICE void start(Tile<T, kKeys, kColumns>& tile, int head, int first_column,
-                           ptx::Barrier& landed) const {
-    if (lane_index() == 0) landed.arrive_expecting(sizeof(tile));
+  ORTOPS_DEVICE void start(const CacheMap& cache, Tile<T, kKeys, kColumns>& tile, int head,
+                           int first_column, ptx::Barrier& landed) const {
     __syncwarp();
-    const int row = lane_index() * cache_.box_rows;
-    if (row < kKeys) {
+    if (ptx::elect_one()) landed.arrive_expecting(sizeof(tile));
+    const uint32_t target = uniform(tile.address()), barrier = uniform(landed.address());
+    head = uniform(head);
+    first_column = uniform(first_column);
+#pragma unroll 1
+    for (int box = 0, row = 0; row < kKeys; ++box, row += cache.box_rows) {
+      const int slot = __shfl_sync(kAllLanes, slot_, box);
+      if (!ptx::elect_one()) continue;
 #pragma unroll
       for (int slab = 0; slab < tile.kSlabs; ++slab) {
-        ptx::tma_load<kReadOnce>(tile.address() + slab * tile.kSlabBytes + row * kSlabRowBytes,
-                                 cache_.map, first_column + slab * tile.kSlabColumns, slot_, head,
-                                 landed);
+        ptx::tma_load<kReadOnce>(target + slab * tile.kSlabBytes + row * kSlabRowBytes, cache.map,
+                                 first_column + slab * tile.kSlabColumns, slot, head, barrier);
       }
     }
     __syncwarp();
@@ -88,7 +93,6 @@ class TmaLoad {
   KeyBits<kKeys> visible;
 
  private:
-  const CacheMap& cache_;
   int slot_;  // of this lane's box
 };
 

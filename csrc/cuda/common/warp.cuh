@@ -11,6 +11,9 @@ ORTOPS_DEVICE int lane_index() { return threadIdx.x % 32; }
 // code for a warp that has come apart.
 ORTOPS_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Moves a branch's code out of the way, since a loop pays for jumping over it.
+ORTOPS_DEVICE bool unlikely(bool condition) { return __builtin_expect(condition, false); }
+
 ORTOPS_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Over the lanes that differ only in the bits from `first` up to, but not including, `end`.

@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(kMostWarps * 32, 1)
   ptx::drop_stale_lines();
   if (blockIdx.y >= schedule.teams) {
     const int before = schedule.teams * gridDim.x * blockDim.x;
-    return fill_unowned_outputs(p, thread_in_grid() - before, threads_in_grid() - before);
+    fill_unowned_outputs(p, thread_in_grid() - before, threads_in_grid() - before);
+    return ptx::wait_for_previous_kernel();
   }
   int count = 0;
   for (scheduler.start(p, schedule); scheduler.has_split(); scheduler.advance(p, schedule)) {
@@ -122,6 +123,7 @@ SplitPlan make_split_plan(const Params& p, const DecodePlan& plan, const Context
   schedule.prefetched_keys = is_mla
                                  ? mla::kStages * mla::kKeys
                                  : kPrefetchedKeys * 256 / greater(widest(p), 256) / blocks_per_sm;
+  schedule.whole_units = plan.whole_units;
   schedule.chunk_keys_log2 = __builtin_ctz(plan.keys);
   schedule.state_width = round_up(p.value_size, 4) + 4;
   schedule.partials = on.scratch<float>(int64_t{2} * schedule.team_size * schedule.teams *
@@ -129,7 +131,8 @@ SplitPlan make_split_plan(const Params& p, const DecodePlan& plan, const Context
   return schedule;
 }
 
-void launch_combine(const Params& p, const SplitPlan& schedule, const Context& on) {
+void launch_combine(const Params& p, SplitPlan schedule, const Context& on) {
+  if (schedule.whole_units) schedule.teams = 0;
   const int rows =
       lesser<int64_t>(1 << schedule.tile_rows_log2, int64_t{p.max_queries} * p.group_size);
   const int warps = std::clamp(rows * p.value_size / 1024, 4, kMostWarps);

@@ -11,7 +11,6 @@ constexpr int kPrefetchedKeys = 256;
 namespace decode {
 
 constexpr int kChunkKeys = 32;
-constexpr int kSmallestGroup = 16;
 
 // Codes of 3, 5 and 6 bits are unpacked in shared memory, to the next power of two.
 ORTOPS_SHARED constexpr int container_bits(Format format) {
@@ -107,7 +106,7 @@ constexpr int kSmemBytes =
 // Narrower latent heads would pad to more than twice their work.
 inline bool can_implement(const Problem& p, const Device& device) {
   return device.has_wgmma && p.latent && has_16_bit_chunks(p) && 256 < p.head_size &&
-         p.head_size <= kHeadDim && p.value_size <= kValueDim && is_readable_by_chunk(p) &&
+         p.head_size <= kHeadDim && p.value_size <= kValueDim && is_readable_by_run(p) &&
          device.fits(kSmemBytes);
 }
 

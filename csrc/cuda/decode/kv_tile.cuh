@@ -26,10 +26,8 @@ struct NoGroups {
 template <class T, Format kFormat, bool kHasGroups, int kHeadDim, int kKeys, bool kTransposed>
 class KvTile {
   using Code = Codes<T, kFormat, kHasGroups>;
-  using Groups =
-      std::conditional_t<kHasGroups,
-                         GroupTile<T, Code, kHeadDim / decode::kSmallestGroup, kKeys, kTransposed>,
-                         NoGroups>;
+  using Groups = std::conditional_t<
+      kHasGroups, GroupTile<T, Code, kHeadDim / kSmallestGroup, kKeys, kTransposed>, NoGroups>;
 
  public:
   static constexpr int kFields = Code::kFields;

@@ -197,7 +197,7 @@ class SplitScheduler {
       const int first = position - unit_start;
       int last = lesser<int64_t>(end - unit_start, load.chunks);
       position = unit_start + unit_cost;
-      if (p.batch_invariant) {  // where a unit is cut would depend on the others
+      if (schedule.whole_units) {
         if (first > 0) return false;
         last = load.chunks;
       }

@@ -114,24 +114,37 @@ class OutputSlice {
  private:
   // A normalized output is a state whose maximum is its log-sum-exp, and whose sum is 1.
   ORTOPS_DEVICE void add_shared_prefix(StateSlice<kCount>& state) const {
+    constexpr int kInFlight = 16 / kCount;
     const PrefixStates::Part part = p_.prefixes.parts[sequence_];
-    state.template gather<16 / kCount>(0, part.splits, 1, [&](int i) {
-      const int64_t row = int64_t{part.first_token + i * part.stride} * p_.heads + own_row_;
-      StateSlice<kCount> prefix;
-      prefix.max = p_.prefixes.lse[row] * kLog2E;
-      prefix.sum = 1.f;
-      const uint2* words =
-          static_cast<const uint2*>(p_.prefixes.output) + (row * p_.value_size + channel_) / 4;
+#pragma unroll 1
+    for (int first = 0; first < part.splits; first += kInFlight) {
+      StateSlice<kCount> splits[kInFlight];
+      uint2 words[kInFlight][kCount / 4];
 #pragma unroll
-      for (int c = 0; c < kCount; c += 2) {
-        const uint32_t word = c % 4 ? words[c / 4].y : words[c / 4].x;
-        const float2 pair =
-            p_.format == Format::kFloat16 ? unpack<Half>(word) : unpack<BFloat>(word);
-        prefix.values[c] = pair.x;
-        prefix.values[c + 1] = pair.y;
+      for (int i = 0; i < kInFlight; ++i) {
+        const int token = part.first_token + lesser(first + i, part.splits - 1) * part.stride;
+        const int64_t row = int64_t{token} * p_.heads + own_row_;
+        splits[i].max = p_.prefixes.lse[row];
+#pragma unroll
+        for (int c = 0; c < kCount / 4; ++c)
+          words[i][c] = static_cast<const uint2*>(
+              p_.prefixes.output)[((row * p_.value_size + channel_) >> 2) + c];
       }
-      return prefix;
-    });
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        splits[i].max = first + i < part.splits ? splits[i].max * kLog2E : -INFINITY;
+        splits[i].sum = 1.f;
+#pragma unroll
+        for (int c = 0; c < kCount; c += 2) {
+          const uint32_t word = c % 4 ? words[i][c / 4].y : words[i][c / 4].x;
+          const float2 pair =
+              p_.format == Format::kFloat16 ? unpack<Half>(word) : unpack<BFloat>(word);
+          splits[i].values[c] = pair.x;
+          splits[i].values[c + 1] = pair.y;
+        }
+      }
+      state.absorb(splits);
+    }
   }
 
   const Params& p_;

@@ -12,12 +12,22 @@ template <Format kFormat, class T>
 ORTOPS_DEVICE void write_codes(const Cache& cache, int slot, int head, int channel,
                                const Chunk& chunk) {
   if (slot == kNoSlot || channel >= cache.width) return;
+  const auto inverse_of = [](float scale) { return scale == 0.f ? 0.f : __fdividef(1.f, scale); };
+  float inverses[8];
+  if (cache.scaling == Scaling::kPerChannel) {
+    const float* scales = ptx::summed(cache.scale + head * cache.width + channel);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) inverses[i] = inverse_of(scales[i]);
+  } else {
+    const float inverse = inverse_of(cache.fixed_scale(0, 0));
+#pragma unroll
+    for (float& own : inverses) own = inverse;
+  }
   CodeWord<kFormat> word = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float scale = cache.fixed_scale(head, channel + i);
-    const float code = scale == 0.f ? 0.f : __fdividef(channel_of<T>(chunk, i), scale);
-    word |= CodeWord<kFormat>{encode(kFormat, code)} << bits_of(kFormat) * i;
+    const uint32_t code = encode(kFormat, channel_of<T>(chunk, i) * inverses[i]);
+    word |= CodeWord<kFormat>{code} << bits_of(kFormat) * i;
   }
   reinterpret_cast<CodeWord<kFormat>*>(cache.row(slot, head))[channel / 8] = word;
 }

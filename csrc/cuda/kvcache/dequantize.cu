@@ -18,7 +18,6 @@ struct ElementReader {
   const Cache& cache;
   int head;
 
-  ORTOPS_DEVICE int row(int slot) const { return slot; }
   ORTOPS_DEVICE Stored fetch(int slot, int) const { return slot; }
 
   ORTOPS_DEVICE void convert(int slot, int channel, float (&x)[8]) const {
@@ -49,7 +48,7 @@ ORTOPS_DEVICE void copy_column(const Params& p, const WorkList& work, const Read
         slots[i] = first + i * turns < keys.end ? read_slot(p, s, first + i * turns) : kNoSlot;
 #pragma unroll
       for (int i = 0; i < kKeysInFlight; ++i) {
-        if (slots[i] != kNoSlot) stored[i] = reader.fetch(reader.row(slots[i]), channel);
+        if (slots[i] != kNoSlot) stored[i] = reader.fetch(slots[i], channel);
       }
 #pragma unroll
       for (int i = 0; i < kKeysInFlight; ++i) {

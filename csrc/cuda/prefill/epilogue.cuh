@@ -1,5 +1,5 @@
-// The epilogue of every prefill kernel. A warp normalizes and gates its 16 rows, and stores them
-// straight from its registers. That needs no shared memory and no barrier.
+// The epilogue of every prefill kernel: a warp gates its 16 rows, and then normalizes and stores
+// them.
 #pragma once
 
 #include "cuda/common/softmax.cuh"
@@ -27,6 +27,7 @@ ORTOPS_DEVICE void prefetch_gate(const Params& p, const WorkTile& tile, int firs
 template <class T, int kBlocks>
 ORTOPS_DEVICE void apply_gate(const Params& p, const RowTile& tile, int first_row, int first_column,
                               float (&o)[kBlocks][4]) {
+  if (!p.gate.data) return;
   const int columns = p.value_size - first_column;
   const T* gates[2];
 #pragma unroll
@@ -58,17 +59,17 @@ ORTOPS_DEVICE void apply_gate(const Params& p, const RowTile& tile, int first_ro
 
 // Writes a chunk at an index of the output.
 struct StoreChunk {
-  ORTOPS_DEVICE void operator()(const Params& p, int64_t index, const Chunk& chunk) const {
-    store_chunk(static_cast<Half*>(p.output) + index, chunk);
+  ORTOPS_DEVICE void operator()(const Params& p, bool valid, int64_t index,
+                                const Chunk& chunk) const {
+    ptx::store_global_if(valid, static_cast<Half*>(p.output) + index, chunk.pairs);
   }
 };
 
-// `o` has the columns from `first_column` on.
+// Straight from the registers. `o` has the columns from `first_column` on.
 template <class T, class Store = StoreChunk, int kBlocks>
 ORTOPS_DEVICE void store_output(const Params& p, const RowTile& tile, int first_row,
                                 int first_column, float (&o)[kBlocks][4],
                                 const float (&factors)[2]) {
-  if (p.gate.data) apply_gate<T>(p, tile, first_row, first_column, o);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int row = lane_row(first_row, i);
@@ -89,7 +90,7 @@ ORTOPS_DEVICE void store_output(const Params& p, const RowTile& tile, int first_
             make_chunk<T>([&](int j) { return o[c * 4 + j / 2][2 * i + j % 2] * factors[i]; });
         transpose_quad(chunk.pairs);
         const int column = c * 32 + lane_index() % 4 * 8;
-        if (column < columns) Store()(p, first + column, chunk);
+        Store()(p, column < columns, first + column, chunk);
       }
     }
   }

@@ -14,10 +14,12 @@ namespace ortops::cuda {
 enum Traits : unsigned {
   kCommonPositions = 1,
   kCommonSoftmax = 2,
-  kNoKeyMaskOrMrope = 4,
-  kDenseCache = 8,
-  kPagedCache = 16,
-  kPagedAttention = 32,  // what holds for every node of that operator
+  kNoSoftcap = 4,
+  kNoKeyMaskOrMrope = 8,
+  kNoGate = 16,
+  kDenseCache = 32,
+  kPagedCache = 64,
+  kPagedAttention = 128,  // what holds for every node of that operator
 };
 
 // Calls is(member, value) for each parameter that the traits fix.
@@ -31,7 +33,6 @@ ORTOPS_SHARED void apply_traits(AnyParams& p, Is is) {
     is(p.query_sources, nullptr);
   }
   if constexpr (kTraits & kCommonSoftmax) {
-    is(p.softcap, 0.f);
     is(p.bias.data, nullptr);
     is(p.sinks, nullptr);
     is(p.zero_sink, false);
@@ -41,6 +42,8 @@ ORTOPS_SHARED void apply_traits(AnyParams& p, Is is) {
     is(p.mask.keys, nullptr);
     is(p.rotary.axes, 1);
   }
+  if constexpr (kTraits & kNoSoftcap) is(p.softcap, 0.f);
+  if constexpr (kTraits & kNoGate) is(p.gate.data, nullptr);
   if constexpr (kTraits & (kDenseCache | kPagedCache)) {
     is(p.lengths.layout, kTraits & kDenseCache ? Layout::kDense : Layout::kPaged);
     is(p.lengths.window_rows, 0);

@@ -148,6 +148,23 @@ ORTOPS_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
                : "memory");
 }
 
+// Predicated, since ptxas takes a loop that ends in a divergent branch for divergent as a whole,
+// and then keeps none of its counters and descriptors in uniform registers.
+ORTOPS_DEVICE void store_global_if(bool valid, void* target, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(
+          __cvta_generic_to_global(target)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(+valid)
+      : "memory");
+}
+
+ORTOPS_DEVICE void store_global_if(bool valid, void* target, uint2 words) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(
+                   __cvta_generic_to_global(target)),
+               "r"(words.x), "r"(words.y), "r"(+valid)
+               : "memory");
+}
+
 // The low kBits of `word`.
 template <int kBits>
 ORTOPS_DEVICE void store_shared(uint32_t address, uint32_t word) {

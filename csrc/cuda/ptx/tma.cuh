@@ -69,11 +69,11 @@ ORTOPS_DEVICE void fence_async_proxy_global() {
 // What lies outside the tensor arrives as zeros. What is read once is the first to leave L2.
 template <bool kReadOnce>
 ORTOPS_DEVICE void tma_load(uint32_t target, const CUtensorMap& map, int x, int y, int z,
-                            Barrier& landed) {
-#define ORTOPS_LOAD_BOX(HINT, POLICY)                                                              \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" HINT  \
-               " [%0], [%1, {%2, %3, %4}], [%5]" POLICY ";" ::"r"(target),                         \
-               "l"(&map), "r"(x), "r"(y), "r"(z), "r"(landed.address()), "l"(evict_first_policy()) \
+                            uint32_t barrier) {
+#define ORTOPS_LOAD_BOX(HINT, POLICY)                                                             \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" HINT \
+               " [%0], [%1, {%2, %3, %4}], [%5]" POLICY ";" ::"r"(target),                        \
+               "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(evict_first_policy())         \
                : "memory")
   if constexpr (kReadOnce) {
     ORTOPS_LOAD_BOX(".L2::cache_hint", ", %6");
@@ -81,6 +81,36 @@ ORTOPS_DEVICE void tma_load(uint32_t target, const CUtensorMap& map, int x, int 
     ORTOPS_LOAD_BOX("", "");
   }
 #undef ORTOPS_LOAD_BOX
+}
+
+// True in one lane, always the same. ptxas knows that, and so needs no loop around TMA's
+// instructions.
+ORTOPS_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// What lies outside the tensor is dropped.
+ORTOPS_DEVICE void tma_store(const CUtensorMap& map, int x, int y, int z, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "r"(source)
+      : "memory");
+}
+
+ORTOPS_DEVICE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until this thread's stores have read their shared memory.
+ORTOPS_DEVICE void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// The reverse of `load_matrices`.
+ORTOPS_DEVICE void store_matrices(uint32_t row, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
 }
 
 ORTOPS_DEVICE void prefetch_map(const CUtensorMap& map) {

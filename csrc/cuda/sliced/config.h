@@ -60,7 +60,7 @@ inline bool can_implement_prefill(const Problem& p, const Device& device, bool f
 }
 
 inline bool can_implement_decode(const Problem& p, const Device& device) {
-  return has_chunked_activations(p) && is_readable_by_chunk(p) &&
+  return has_chunked_activations(p) && is_readable_by_run(p) &&
          device.fits(shape_for(p, kDecodeShapes).smem_bytes(true));
 }
 

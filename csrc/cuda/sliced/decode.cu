@@ -6,6 +6,21 @@
 namespace ortops::cuda {
 namespace {
 
+struct AnyCaches {
+  const Params& p;
+  int head;
+
+  template <class Loader, class Target>
+  ORTOPS_DEVICE void start(const Loader& loader, bool is_value, Target& tile) const {
+    loader.load(is_value ? p.value : p.key, is_value ? Cache{} : p.key_tail, head, tile);
+  }
+
+  template <class Loader, class Target>
+  ORTOPS_DEVICE void finish(const Loader& loader, bool is_value, Target& tile) const {
+    loader.finish_load(is_value ? p.value : p.key, head, tile);
+  }
+};
+
 template <class Mainloop>
 constexpr int kSmemBytes = Mainloop::kShape.smem_bytes(true);
 
@@ -21,10 +36,7 @@ __global__ void __launch_bounds__(Mainloop::kWarps * 32, kBlocksPerSm<Mainloop>)
   for (scheduler.start_early(p, schedule); scheduler.has_split(); scheduler.advance(p, schedule)) {
     const KeySplit& split = scheduler.split();
     Mainloop loop(p, split.tile);
-    loop.run(p, split.tile, nullptr, shared, [&](const auto& loader, bool is_value, auto& target) {
-      loader.load(is_value ? p.value : p.key, is_value ? Cache{} : p.key_tail, split.tile.kv_head,
-                  target);
-    });
+    loop.run(p, split.tile, nullptr, shared, AnyCaches{p, split.tile.kv_head});
 
     float* states = reinterpret_cast<float*>(&shared);
     __syncthreads();

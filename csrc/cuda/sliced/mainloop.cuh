@@ -43,20 +43,20 @@ struct Mainloop {
 
   ORTOPS_DEVICE int first_column() const { return slice * kColumns; }
 
-  // load(loader, is_value, tile) starts a block of K or V on its way.
-  template <class Load>
+  // `source` starts a block of K or V on its way, and waits for it.
+  template <class Source>
   ORTOPS_DEVICE void run(const Params& p, const RowTile& tile, const int* first_slot,
-                         Storage& shared, Load load) {
+                         Storage& shared, const Source& source) {
     KeyBlocks block(tile.keys, kKeys);
     Loader loader(p, tile, block.first_key(), first_slot);
-    load(loader, false, shared.keys);
+    source.start(loader, false, shared.keys);
     uint32_t queries[kSteps][4];
     load_queries(p, tile, queries);
 
     for (; block; ++block) {
-      ptx::wait_for_copies<0>();
+      source.finish(loader, false, shared.keys);
       __syncthreads();
-      load(loader, true, shared.values);
+      source.start(loader, true, shared.values);
       const KeyBits<kKeys> visible = loader.visible();
       loader = Loader(p, tile, (block + 1).first_key(), first_slot);
 
@@ -64,9 +64,9 @@ struct Mainloop {
       gemm_qk<kSlices>(scores, queries, shared.keys, slice, p.head_size);
       if constexpr (kSlices > 1) share_scores(shared, scores);
 
-      ptx::wait_for_copies<0>();
+      source.finish(loader, true, shared.values);
       __syncthreads();
-      if (block + 1) load(loader, false, shared.keys);
+      if (block + 1) source.start(loader, false, shared.keys);
 
       if constexpr (kSlices > 1) sum_scores(shared, scores);
       softmax.step(scores, block.first_key(), visible, output[0]);

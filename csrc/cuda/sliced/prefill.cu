@@ -7,6 +7,21 @@
 namespace ortops::cuda {
 namespace {
 
+struct PlainCaches {
+  const WorkList& work;
+  int head;
+
+  template <class Loader, class Target>
+  ORTOPS_DEVICE void start(const Loader& loader, bool is_value, Target& tile) const {
+    loader.copy(is_value ? work.value : work.key, head, tile);
+  }
+
+  template <class Loader, class Target>
+  ORTOPS_DEVICE void finish(const Loader&, bool, Target&) const {
+    ptx::wait_for_copies<0>();
+  }
+};
+
 template <class Mainloop>
 constexpr int kSmemBytes = Mainloop::kShape.smem_bytes(false);
 
@@ -20,13 +35,12 @@ __global__ void __launch_bounds__(Mainloop::kWarps * 32)
   Mainloop loop(p, tile);
   loop.run(p, tile, work.scratch_slots ? &tile.first_slot : nullptr,
            shared_storage<typename Mainloop::Storage, kSmemBytes<Mainloop>>(),
-           [&](const auto& loader, bool is_value, auto& target) {
-             loader.copy(is_value ? work.value : work.key, tile.kv_head, target);
-           });
+           PlainCaches{work, tile.kv_head});
   float factors[2];
   loop.softmax.finish(factors);
-  store_output<typename Mainloop::Element>(p, tile, loop.first_row, loop.first_column(),
-                                           loop.output[0], factors);
+  using T = typename Mainloop::Element;
+  apply_gate<T>(p, tile, loop.first_row, loop.first_column(), loop.output[0]);
+  store_output<T>(p, tile, loop.first_row, loop.first_column(), loop.output[0], factors);
 }
 
 }  // namespace

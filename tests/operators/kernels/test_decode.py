@@ -38,6 +38,7 @@ DECODE = {
             ("paged", "uint4", {"group": 32, "norm": "qk", "mrope": "sections", "gate": True}),
         )
     ),
+    **both("few-keys", (*scattered(99, 120), (7, 0)), heads=(16, 8), dim=32, tight=True, lse=True),
     **both("batch37", scattered(37, 700), heads=(8, 2), dim=32, tight=True),
     **one("paged", "one-long", (*scattered(70, 40), (2900, 1)), dim=128),
     **each(one("paged", f"block{b}", CONTEXTS, block=b, dim=128, rotary=128) for b in (1, 48, 256)),

@@ -38,6 +38,8 @@ LATENT = {
         for cache in ("fp8", "uint3")
     ),
     **latent("int8-channels", VERIFY, cache="int8", per_channel="k", dtype="fp16"),
+    **latent("uint6-groups16", VERIFY, cache="uint6", group=16, params="fp32", poison=True),
+    **latent("int4-long", decodes(1500, 700), cache="int4"),
     **latent("block5", PAIR, block=5),
     **latent("fp32", STEP, dtype="fp32"),
 }

@@ -33,7 +33,7 @@ SHARED = {
     **sharing("nested", NESTED, flat=True),
     **sharing("none", [(b, 300) for b in range(8)]),
     **sharing("speculative", SEVERAL, (4, 1, 8, 0, 2), rotary=64, dtype="fp16"),
-    **sharing("beside-a-prompt", ONE * 2, (1, 1, 1, 1, 70), rotary=32, **GATED),
+    **sharing("beside-a-prompt", ONE * 2, (*[1] * 19, 70), rotary=32, **GATED),
     **sharing("sink", ONE, sink="heads", softcap=5.0, output_scale=0.5),
     **sharing("window", ONE, window=700, poison=True),
     **sharing("unmapped", ONE, unmapped=True, read_only=True),

@@ -30,6 +30,8 @@ SLICED = {
     ),
     **one("dense", "fp32-bias", CHUNK, bias="bnsk", key_mask="holes", poison=True, **FP32),
     **each(both(f"fp32-{c}", MIXED, cache=c, per_channel="v", **FP32) for c in SCALED_CACHES),
+    **both("fp32-int8-d72", VERIFY, cache="int8", dim=72, per_channel="kv", **FP32),
+    **one("paged", "fp32-uint4-d80", VERIFY, cache="uint4", dim=80, group=48, params="fp32", **FP32),
     **one("paged", "fp32-uint5", MIXED, cache="uint5", **FP32),
     **both("d1024-fp32", STEP, dim=1024, heads=(7, 1), gate=True, **FP32),
     # One chain of 1024 additions would lose too much.
@@ -38,7 +40,7 @@ SLICED = {
     **both("d640-nan", CHUNK, dim=640, window=100, poison=True, dtype="fp16", lse=True),
     **both("d768-int8", VERIFY, dim=768, cache="int8"),
     **each(
-        one("paged", f"{k}-{v}", VERIFY, cache=k, v_group=(v, 8), dim=d, poison=True)
+        one("paged", f"{k}-{v}", VERIFY, cache=k, v_group=(v, 16), dim=d, poison=True)
         for k, v, d in (("uint6", "uint2", 128), ("float8e5m2", "float4e2m1", 256))
     ),
 }

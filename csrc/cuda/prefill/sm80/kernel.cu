@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int m = 0; m < kBlocks; ++m) {
     float factors[2];
     softmax[m].finish(factors);
+    apply_gate<T>(p, tile, first_row + m * 16, 0, output[m]);
     store_output<T>(p, tile, first_row + m * 16, 0, output[m], factors);
   }
 }

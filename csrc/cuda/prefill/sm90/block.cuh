@@ -24,6 +24,7 @@ struct Block {
   static constexpr int kKeys = kShape.keys(), kStages = kShape.stages();
   static constexpr int kQueryStages = kShape.query_stages(), kSmemBytes = kShape.smem_bytes();
   static constexpr bool kHasQueryProducer = kShape.has_query_producer();
+  static constexpr bool kStagesOutput = kShape.stages_output();
 
   static constexpr int kConsumers = kRows / kWarpgroupRows;  // warpgroups
   static constexpr int kFirstConsumerWarp = kHasQueryProducer ? 8 : 4;
@@ -37,13 +38,19 @@ struct Block {
   static constexpr int kPingPongBarrier = 1, kConsumerBarrier = kPingPongBarrier + kConsumers;
   static constexpr int kInitBarrier = kConsumerBarrier + kConsumers;
 
-  struct Tiles {
+  struct Operands {
     Stages<Tile<T, kRows, kHeadDim>, kQueryStages> queries;
     Stages<Tile<Operand, kKeys, kHeadDim>, kStages> keys;
     Stages<std::conditional_t<kIsFp8, Tile<Operand, kValueDim, kKeys>, Tile<T, kKeys, kValueDim>>,
            kStages>
         values;
   };
+
+  struct OperandsAndOutput : Operands {
+    Tile<T, kRows, kValueDim> output;
+  };
+
+  using Tiles = std::conditional_t<kStagesOutput, OperandsAndOutput, Operands>;
 
   struct Fp8Tiles : Tiles {
     Stages<float[kRows], kQueryStages> row_scales;

@@ -22,6 +22,8 @@ void launch_16_bit(const Params& p, const PrefillPlan& plan, const WorkList& wor
     };
     if constexpr (kHeadDim <= 128) {
       with_traits<kCommonDense, kCommon>(p, launch_build);
+    } else if constexpr (kHeadDim == 256) {  // such heads often come with a softcap
+      with_traits<kCommonDense & ~kNoSoftcap>(p, launch_build);
     } else {
       with_traits(p, launch_build);
     }

@@ -25,9 +25,12 @@ struct Shape {
   constexpr bool has_query_producer() const { return head_dim <= 128 && rows == 128; }
   constexpr int query_stages() const { return has_query_producer() ? 2 : 1; }
 
+  // Whether there is room for the output to wait for TMA.
+  constexpr bool stages_output() const { return head_dim <= 128; }
+
   constexpr int smem_bytes() const {
     const int row_scales = element_bytes == 1 ? kTileAlignment : 0;
-    return query_stages() * rows * head_dim * 2 + row_scales +
+    return (query_stages() + stages_output()) * rows * head_dim * 2 + row_scales +
            stages() * keys() * (head_dim + value_dim) * element_bytes + kTileAlignment;
   }
 };
@@ -38,12 +41,16 @@ inline Shape shape_for(const Problem& p, bool fp8) {
     return {dim, dim, 128, 1};
   }
   const HeadDims dims = prefill_head_dims(p);
-  // Narrow heads are bound by the softmax, which a third warpgroup hides better. Short sequences
-  // gain more from the Q producer. The choice must not depend on a batch-invariant node's batch.
+  // Narrow heads are bound by the softmax, which a third warpgroup hides better. But its tiles must
+  // not be emptier, it leaves no registers for a bias, and a short causal prompt gains more from
+  // the Q producer. The choice must not depend on a batch-invariant node's batch.
   constexpr int kLongSequence = 1024;
-  const int queries = lesser(p.max_queries, p.max_keys);
-  const bool is_long = !p.batch_invariant && queries > kLongSequence;
-  return {dims.key, lesser(dims.value, kMostColumns), dims.key == 64 && is_long ? 192 : 128, 2};
+  const int queries = lesser(p.max_queries, p.max_keys), rows = queries * p.group();
+  const bool fills_three =
+      p.mask.right >= queries && 8 * round_up(rows, 192) <= 9 * round_up(rows, 128);
+  const bool has_three = dims.key == 64 && !p.batch_invariant && !p.bias.data &&
+                         (queries > kLongSequence || fills_three);
+  return {dims.key, lesser(dims.value, kMostColumns), has_three ? 192 : 128, 2};
 }
 
 // With `from_scratch`, K and V are dequantized copies.

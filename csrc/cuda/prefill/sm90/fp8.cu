@@ -24,7 +24,8 @@ ORTOPS_DEVICE void load_column(const Cache& cache, int head, int column, int own
 }
 
 // A warp takes a run of keys of one head, and each lane four channels. K goes to consecutive slots.
-// V is transposed to (head, channel, slot), since wgmma wants the keys of an e4m3 operand in a row.
+// V is transposed to (block, head, channel, key), since wgmma wants the keys of an e4m3 operand in
+// a row.
 __global__ void gather_kernel(const __grid_constant__ Params p,
                               const __grid_constant__ WorkList work) {
   ptx::begin_kernel();
@@ -60,9 +61,10 @@ __global__ void gather_kernel(const __grid_constant__ Params p,
 #pragma unroll
           for (int w = 0; w < 4; ++w)
             chunk.pairs[w] = __byte_perm(pair(4 * w), pair(4 * w + 2), 0x5410);
-          const int64_t row = head * p.value_size + column * 4 + byte;
+          const int64_t row =
+              int64_t{first_slot / kFp8Keys * p.kv_heads + head} * p.value_size + column * 4 + byte;
           if (column * 4 < p.value_size)
-            store_chunk(work.value.data + row * work.scratch_slots + first_slot + half, chunk);
+            store_chunk(work.value.data + row * kFp8Keys + first_slot % kFp8Keys + half, chunk);
         }
       }
     }
@@ -76,10 +78,10 @@ void launch_prefill_sm90_fp8(const Params& p, const WorkList& work, const Contex
   with_type(p.format, [&](auto type) {
     with_constant<128, 256>(shape_for(p, true).head_dim, [&](auto head_dim) {
       constexpr int kHeadDim = head_dim.value;
-      const int64_t slots = work.scratch_slots;
-      const CacheMap values{make_map<Float8>(work.value.data, slots,
-                                             {p.value_size, slots, kHeadDim},
-                                             {p.kv_heads, slots * p.value_size, 1})};
+      const int blocks = work.scratch_slots / kFp8Keys * p.kv_heads;
+      const CacheMap values{make_map<Float8>(work.value.data, kFp8Keys,
+                                             {p.value_size, kFp8Keys, kHeadDim},
+                                             {blocks, p.value_size * kFp8Keys, 1})};
       with_traits<kHeadDim == 128 ? kCommon : 0>(p, [&](auto traits) {
         launch_prefill<Block<decltype(type), Float8, kHeadDim, 128, traits.value>>(p, work, values,
                                                                                    on);

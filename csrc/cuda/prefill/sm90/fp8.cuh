@@ -75,14 +75,15 @@ ORTOPS_DEVICE void scale_output(const Params& p, int kv_head, float (&o)[kBlocks
 
 template <class T>
 struct StoreChunkOrCodes {
-  ORTOPS_DEVICE void operator()(const Params& p, int64_t index, const Chunk& chunk) const {
-    if (p.output_format == p.format) return StoreChunk()(p, index, chunk);
+  ORTOPS_DEVICE void operator()(const Params& p, bool valid, int64_t index,
+                                const Chunk& chunk) const {
+    if (p.output_format == p.format) return StoreChunk()(p, valid, index, chunk);
     const auto codes = [&](int w) {
       const float2 low = unpack<T>(chunk.pairs[2 * w]), high = unpack<T>(chunk.pairs[2 * w + 1]);
       return p.output_format == Format::kFloat8E4M3 ? pack_float8(low, high)
                                                     : pack_float8(low, high, __NV_E5M2);
     };
-    static_cast<uint2*>(p.output)[index >> 3] = {codes(0), codes(1)};
+    ptx::store_global_if(valid, static_cast<uint8_t*>(p.output) + index, uint2{codes(0), codes(1)});
   }
 };
 

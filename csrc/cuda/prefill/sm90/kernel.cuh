@@ -9,20 +9,22 @@
 
 namespace ortops::cuda::sm90 {
 
-constexpr unsigned kCommon = kCommonPositions | kCommonSoftmax;
-constexpr unsigned kCommonDense = kCommon | kDenseCache | kNoKeyMaskOrMrope;
+constexpr unsigned kCommon = kCommonPositions | kCommonSoftmax | kNoSoftcap;
+constexpr unsigned kCommonDense = kCommon | kDenseCache | kNoKeyMaskOrMrope | kNoGate;
 
 template <class Block>
 __global__ void __launch_bounds__(Block::kWarps * 32, 1)
     prefill_kernel(const __grid_constant__ Params params, const __grid_constant__ WorkList work,
                    const __grid_constant__ TileScheduler scheduler,
-                   const __grid_constant__ CacheMap keys, const __grid_constant__ CacheMap values) {
+                   const __grid_constant__ CacheMap keys, const __grid_constant__ CacheMap values,
+                   const __grid_constant__ OutputMap output) {
   using Barriers = typename Block::Barriers;
   alignas(Barriers) __shared__ uint8_t barrier_bytes[sizeof(Barriers)];
   Barriers& barriers = *reinterpret_cast<Barriers*>(barrier_bytes);
   if (threadIdx.x == 0) {
     ptx::prefetch_map(keys.map);
     ptx::prefetch_map(values.map);
+    if (output.has_boxes) ptx::prefetch_map(output.map);
     barriers.init();
     ptx::fence_async_proxy();
   }
@@ -54,7 +56,7 @@ __global__ void __launch_bounds__(Block::kWarps * 32, 1)
       block.template start_queries<16>(guess, (warp_index() - Block::kFirstConsumerWarp) * 16, 0);
     ptx::sync_barrier(Block::kInitBarrier, kConsumersAndFirstWarp);
     ptx::grow_registers<Block::kConsumerRegisters>();
-    Consumer<Block>(block, warp_index() - Block::kFirstConsumerWarp).run(guess);
+    Consumer<Block>(block, output, warp_index() - Block::kFirstConsumerWarp).run(guess);
   }
 }
 
@@ -66,7 +68,8 @@ void launch_prefill(const Params& p, const WorkList& work, const CacheMap& value
       lesser<int64_t>(int64_t{work.max_tiles} * p.kv_heads * slices, on.device.sm_count);
   launch(prefill_kernel<Block>, {dim3(blocks), Block::kWarps * 32, Block::kSmemBytes}, on, p, work,
          TileScheduler(p, work, slices, blocks),
-         map_cache<typename Block::Operand>(p, work.key, work.scratch_slots, Block::kKeys), values);
+         map_cache<typename Block::Operand>(p, work.key, work.scratch_slots, Block::kKeys), values,
+         Block::kStagesOutput ? map_output(p) : OutputMap{});
 }
 
 }  // namespace ortops::cuda::sm90

@@ -5,14 +5,16 @@
 #include "cuda/common/gemm_sm90.cuh"
 #include "cuda/prefill/epilogue.cuh"
 #include "cuda/prefill/sm90/block.cuh"
+#include "cuda/prefill/sm90/tma_store.cuh"
 
 namespace ortops::cuda::sm90 {
 
 template <class Block>
 class Consumer {
  public:
-  ORTOPS_DEVICE Consumer(const Block& block, int warp)
+  ORTOPS_DEVICE Consumer(const Block& block, const OutputMap& output, int warp)
       : block_(block),
+        output_(output),
         p_(block.p),
         barriers_(block.barriers),
         group_(warp / 4),
@@ -39,6 +41,7 @@ class Consumer {
       barriers_.work.consumer_release(n);
     }
     if (group_ == 0) pingpong_wait();  // leaves no arrival behind
+    if (Block::kStagesOutput) ptx::wait_for_tma_stores();
   }
 
  private:
@@ -95,10 +98,21 @@ class Consumer {
     const bool loads_next = release_queries(n);
     wait_for_output(o);
 
+    epilogue(tile, o, factors);
+    return loads_next;
+  }
+
+  template <class Output>
+  ORTOPS_DEVICE void epilogue(const WorkTile& tile, Output& o, float (&factors)[2]) const {
     if constexpr (Block::kIsFp8) scale_output(p_, tile.kv_head, o, factors);
+    apply_gate<T>(p_, tile, first_row_, tile.first_column, o);
+    if constexpr (Block::kStagesOutput) {
+      const bool is_box = output_.has_boxes && uniform(tile.rows) >= first_row_ + 16;
+      if (!unlikely(!is_box))
+        return store_output_by_tma(p_, output_, tile, first_row_, o, factors, block_.tiles.output);
+    }
     using Store = std::conditional_t<Block::kIsFp8, StoreChunkOrCodes<T>, StoreChunk>;
     store_output<T, Store>(p_, tile, first_row_, tile.first_column, o, factors);
-    return loads_next;
   }
 
   // A warpgroup without rows only keeps the barriers in step.
@@ -210,6 +224,7 @@ class Consumer {
   }
 
   const Block& block_;
+  const OutputMap& output_;
   const Params& p_;
   typename Block::Barriers& barriers_;
   const int group_, first_row_;

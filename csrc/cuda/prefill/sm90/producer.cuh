@@ -20,7 +20,8 @@ ORTOPS_DEVICE void produce_keys(const Block& block, const CacheMap& cache) {
       const TmaLoad<kKeys> load(p, cache, tile.sequence, tile.first_slot, in_use, keys.first_key());
       barriers.keys.producer_acquire(state);
       if (lane_index() == 0) barriers.visible[state] = load.visible;
-      load.start(block.tiles.keys[state], tile.kv_head, 0, barriers.keys.full_barrier(state));
+      load.start(cache, block.tiles.keys[state], tile.kv_head, 0,
+                 barriers.keys.full_barrier(state));
 
       const int due = greater(tile.keys.end - 1 - kLead * kKeys, tile.keys.begin);
       if (lane_index() == 0 && unsigned(due - keys.first_key()) < kKeys)
@@ -54,13 +55,15 @@ ORTOPS_DEVICE void produce_values(const Block& block, const CacheMap& cache) {
         // tensor.
         const int slot =
             tile.keys.size() ? tile.first_slot + keys.first_key() : block.work.scratch_slots;
-        ptx::tma_load<false>(target.address(), cache.map, slot, 0, tile.kv_head, full);
+        ptx::tma_load<false>(target.address(), cache.map, 0, 0,
+                             slot / Block::kKeys * p.kv_heads + tile.kv_head, full.address());
       } else {
         const TmaLoad<Block::kKeys> load(p, cache, tile.sequence, tile.first_slot, in_use,
                                          keys.first_key());
         const bool is_edge = !load.visible.all();
         acquire();
-        load.start(target, tile.kv_head, tile.first_column, is_edge ? barriers.edge_landed : full);
+        load.start(cache, target, tile.kv_head, tile.first_column,
+                   is_edge ? barriers.edge_landed : full);
         if (!is_edge) continue;
         barriers.edge_landed.wait(edges++);
         zero_hidden_rows(target, load.visible);
