@@ -2,7 +2,7 @@
 
 `ortops bench --merge docs/performance.json` updates the figures. In the page, what stands between
 `<!-- PART of SUITE on DEVICE: ROWS -->` and `<!-- end -->` is replaced. DEVICE and ROWS are regular
-expressions.
+expressions. Of several devices that match, the one that was added last is shown.
 """
 
 import re
@@ -33,7 +33,7 @@ def render(page: str, tables: list[Results], chart_path: Path) -> str:
 
     def fill(section: re.Match[str]) -> str:
         opening, part, suite, device, pattern, closing = section.groups()
-        for results in tables:
+        for results in reversed(tables):
             rows = [row for row in results.rows if re.search(pattern, row.name)]
             if rows and results.suite == suite and re.search(device, results.setup["device"]):
                 return f"{opening}\n{parts[part](replace(results, rows=rows))}\n\n{closing}"

@@ -51,7 +51,7 @@ def test_pack_qkv_leaves_one_input_for_all_three(fused, paged_last):
         ("fuse {tmp}/none.onnx {tmp}/out.onnx", "none.onnx"),
         ("fuse {paged} {tmp}/out.onnx --block-size=8", "need --paged"),
         ("export {paged} {paged}/config.json", "is a file"),
-        ("genai {tmp}", "has no genai_config.json"),
+        ("genai {tmp}", "is no folder from `ortops fuse`"),
         ("bench nothing --device=cpu", "no row"),
         ("bench ( --device=cpu", "not a regular expression"),
         ("bench --peers=theirs --device=cpu", "no peer is named 'theirs'"),

@@ -26,7 +26,9 @@ def test_the_page_and_its_chart_are_up_to_date(tmp_path):
 
 def test_a_section_gets_its_own_rows_and_the_prose_stays(tmp_path):
     rows = [Row(name, microseconds={"ours": 2.0}) for name in ("decode", "prefill")]
-    tables = [Results("layers", {"device": "CPU"}), Results("layers", {"device": "H200"}, {}, rows)]
-    page = "Before.\n<!-- table of layers on H200: ^de -->\n{}<!-- end -->\nAfter.\n"
+    others = [Row("decode", microseconds={"ours": 3.0})]
+    devices = {"H200": others, "H100": rows, "CPU": others}
+    tables = [Results("layers", {"device": name}, {}, x) for name, x in devices.items()]
+    page = "Before.\n<!-- table of layers on H.00: ^de -->\n{}<!-- end -->\nAfter.\n"
     table = "\n| Workload | ortops |\n| --- | ---: |\n| decode | 2.00 |\n\n"
     assert render(page.format("| stale |\n"), tables, tmp_path) == page.format(table)
