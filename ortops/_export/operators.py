@@ -10,6 +10,13 @@ import torch
 
 #: Functions, by the object and the attribute that they stand in for.
 Replacements = dict[tuple[Any, str], Callable[..., Any]]
+# Reductions that compute in the type that their argument `dtype` names.
+_WIDENING = {
+    getattr(owner, name)
+    for owner in (torch, torch.Tensor, torch.nn.functional)
+    for name in ("softmax", "log_softmax", "sum", "mean")
+    if hasattr(owner, name)
+}
 
 
 @contextlib.contextmanager
@@ -48,6 +55,9 @@ class Respellings(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         match function, args:
+            # The exporter would cast only the result, and a router's probabilities would tie.
+            case _, (x, *rest) if function in _WIDENING and (dtype := (kwargs or {}).get("dtype")):
+                return function(x.to(dtype), *rest, **kwargs | {"dtype": None})
             # torch would count the mask's entries, across all the sequences of a step.
             case torch.Tensor.__setitem__, (x, torch.Tensor(dtype=torch.bool) as mask, int() as n):
                 x.masked_fill_(mask[(..., *[None] * (x.ndim - mask.ndim))], n)

@@ -5,8 +5,9 @@ import copy
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 
-from ortops import Generator
+from ortops import Generator, fuse
 from ortops._export.bfloat16 import widen_forbidden_nodes
 
 
@@ -21,6 +22,15 @@ def test_a_widened_graph_output_keeps_its_name_and_type():
         ("best", "BFLOAT16"),
         ("at", "INT64"),
     ]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_router_keeps_its_probabilities_in_float32(export_of, dtype, tmp_path):
+    """Rounded to 16 bits, they would choose other experts than transformers does."""
+    _, exported = export_of("gemma4", dtype=dtype)
+    graph = ir.load(fuse(exported, tmp_path, strict=True, paged=True).destination).graph
+    routers = [node for node in graph if node.op_type == "Softmax"]
+    assert {node.inputs[0].dtype for node in routers} == {ir.DataType.FLOAT}
 
 
 def test_generated_tokens_are_the_best_within_rounding(gpu, ortops, llama, checkpoint, tmp_path):
