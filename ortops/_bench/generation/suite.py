@@ -19,6 +19,8 @@ from ortops._errors import OrtopsError
 
 _PEERS = ("ours", "override:dense", "override:paged", "genai:dense", "genai:paged")
 _WARM_UP_TOKENS = 4
+# Of a load's tokens. A request may end early, and the rate then counts the tokens that were made.
+_LEAST_SHARE = 0.99
 # In standard deviations of the logits. fp16 rounding may swap tokens that are this close.
 _TIE = 0.1
 
@@ -71,13 +73,14 @@ class GenerationSuite(Suite[Load]):
         start = time.perf_counter()
         tokens = stack.generate(prompts, load.new_tokens, load.sampled)
         seconds = time.perf_counter() - start
-        if (made := sum(map(len, tokens))) != row.tokens:
+        made = sum(map(len, tokens))
+        if not _LEAST_SHARE * row.tokens <= made <= row.tokens:
             raise OrtopsError(f"it made {made} tokens of {row.tokens}")
         error = 0.0
         if not load.sampled:
             with np.load(self.folder / convert.CHECKPOINT / convert.EXPECTED_LOGITS) as expected:
                 error = check_greedy(tokens[-1], expected[load.name])
-        row.record(peer, seconds * 1e6, error)
+        row.record(peer, seconds * 1e6 * row.tokens / made, error)
         return row
 
 

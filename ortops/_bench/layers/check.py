@@ -27,12 +27,14 @@ def erase_results(problem: Problem) -> None:
             cache[index] = 0
 
 
-def check_results(problem: Problem, output: torch.Tensor, bare: bool = False) -> float:
-    """The output's worst relative error. A bare kernel neither rotates nor appends."""
+def check_results(problem: Problem, output: torch.Tensor, column: str = "ours") -> float:
+    """The output's worst relative error. A `bare` kernel neither rotates nor appends."""
     work = problem.workload
     # Some kernels round the query or the probabilities to 8 bits too.
     tolerance = 1e-4 if work.dtype == "float32" else 0.1 if work.cache else 0.02
     rounding = _ROUNDING_TOLERANCES[CACHE_FORMATS[work.cache].bits] if work.cache else tolerance
+    if column == "ort" and any(new > 1 for new, _ in work.lengths):
+        tolerance = rounding  # it attends to a prompt's K and V as they were before quantization
     output = output.float().reshape(-1, work.heads, work.value_size)
     output = output * problem.shared.get("out_scale", 1.0)
     queries = problem.shared["query"].float()
@@ -46,7 +48,7 @@ def check_results(problem: Problem, output: torch.Tensor, bare: bool = False) ->
         stored = {side: _read_rows(problem, side, sequence) for side in work.sides}
         keys, values = stored["key"], stored[work.sides[-1]][..., : work.value_size]
         query, gate = _heads(queries, tokens, work.heads).tensor_split([work.head_size], -1)
-        if work.form == "append" and not bare:
+        if work.form == "append" and column != "bare":
             query = _norm_and_rotate(problem, query, "q_norm", tokens, positions)
             fresh = {side: _heads(problem.shared[side], tokens, work.kv_heads) for side in stored}
             fresh["key"] = _norm_and_rotate(problem, fresh["key"], "k_norm", tokens, positions)

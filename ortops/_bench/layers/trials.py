@@ -92,7 +92,7 @@ def _checked_run(problem: Problem, peer: str, machine: Machine) -> tuple[Run, fl
         machine.synchronize()
         run()
         machine.synchronize()
-    return run, check_results(problem, output, bare=column == "bare")
+    return run, check_results(problem, output, column)
 
 
 @contextlib.contextmanager
