@@ -8,6 +8,8 @@ import pytest
 from devices import open_session
 
 import ortops
+from ortops.passes.attention import masks
+from ortops.passes.symbolic.paths import Solver
 from passes import variants
 from passes.decoder import BOOL, END, FLOAT, INT64, Decoder
 from passes.running import assert_close, fuse_and_compare, grow, operators, text
@@ -294,6 +296,49 @@ def test_a_mask_too_deep_to_follow_stays_a_bias(tmp_path):
             return band
 
     assert "bias" in fuse_and_run(Deep(layers=1, cache=False), tmp_path)
+
+
+class Forking(Decoder):
+    """The parity of 24 independent comparisons, which has a path for each of their outcomes."""
+
+    def band(self, queries, layer):
+        band = odd = super().band(queries, layer)
+        for chunk in range(2, 26):
+            odd = self.op("Xor", odd, self.op("Less", self.op("Div", self.keys, chunk), 1))
+        return self.op("And", band, self.op("Or", odd, self.op("Equal", queries, self.keys)))
+
+
+class Doubling(Decoder):
+    """Few paths, but each operator reads the one before it twice."""
+
+    def band(self, queries, layer):
+        for _ in range(40):
+            queries = self.op("Max", queries, queries)
+        return super().band(queries, layer)
+
+
+@pytest.mark.parametrize("kind", [Forking, Doubling])
+def test_a_proof_is_given_up_once_for_all_layers(tmp_path, monkeypatch, kind):
+    solvers = []
+    monkeypatch.setattr(masks, "_MAX_STEPS", 50_000)
+    monkeypatch.setattr(masks, "Solver", lambda n: solvers.append(Solver(n)) or solvers[-1])
+    report = fuse_and_compare(kind(layers=3).save(tmp_path / "m.onnx"), strict=True)
+    for block in report.blocks:
+        assert "bias" in block.absorbed
+        assert block.notes == ("its mask stays a bias, as no name was proven within 50,000 steps",)
+    assert sum(solver.steps < 0 for solver in solvers) <= 2  # for the name, and for the padding
+
+
+def test_a_polynomial_does_not_grow_without_end(tmp_path):
+    class Powers(Decoder):
+        def band(self, queries, layer):
+            power = self.op("Add", self.op("Sub", queries, self.keys), self.total)
+            for _ in range(7):
+                power = self.op("Mul", power, power)
+            own = self.op("Or", self.op("Less", power, 9), self.op("Equal", queries, self.keys))
+            return self.op("And", super().band(queries, layer), own)
+
+    assert "bias" in fuse_and_run(Powers(layers=1, cache=False), tmp_path)
 
 
 def test_a_fault_of_ours_is_not_given_as_a_reason(tmp_path, monkeypatch):

@@ -74,6 +74,7 @@ class FuseAttentionPass(ir.passes.InPlacePass):
                 reports.append(BlockReport(label(anchor.node), False, reason=str(reason)))
                 continue
             notes = stock.refusals(rewrite.block) if self.domain == STOCK else ()
+            notes += rewriter.masks.notes(rewrite.block)
             reports.append(
                 BlockReport(label(anchor.node), True, rewrite.block.features(), None, notes)
             )

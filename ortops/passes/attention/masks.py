@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -15,10 +16,15 @@ from ortops.passes.attention.block import HIDDEN, Alignment, Block, ScoreShape, 
 from ortops.passes.attention.predicate import MaskProver
 from ortops.passes.graph.flow import MOVES, Unproven, operands, unprojected
 from ortops.passes.symbolic.interpreter import Symbols
+from ortops.passes.symbolic.paths import Exhausted, Solver
 
+T = TypeVar("T")
+#: For the proofs about one block's masks. Those of Gemma 4's image spans take about a million.
+_MAX_STEPS = 3_000_000
 _MAX_CROSS_CHECKED = 1 << 24  # scores of one head
 _SHORTEST_CROSS_CHECK = 19
 _MAX_ROWS_TRIED = 16
+_SPLIT_STEPS = 100
 #: Gives a block's own sizes in a probe of the whole graph.
 Measure = Callable[[Probe], Sizes]
 
@@ -28,9 +34,9 @@ class MaskNamer:
 
     def __init__(self, analysis: ShapeAnalysis) -> None:
         self.analysis, self._symbols = analysis, Symbols(analysis)
-        self._hiding: dict[Hashable, bool] = {}
-        self._names: dict[Hashable, Visibility | None] = {}
-        self._hides_zeros: dict[Hashable, bool] = {}
+        self._solver = Solver(_MAX_STEPS)
+        self._verdicts: dict[Hashable, Any] = {}
+        self._abandoned: set[tuple[Term, ...]] = set()
 
     def resolve(
         self,
@@ -40,48 +46,86 @@ class MaskNamer:
         measure: Measure = lambda probe: probe.sizes,
     ) -> tuple[Visibility, tuple[Term, ...]]:
         """What the block sees, and the terms that remain a bias. `given` is from attributes."""
+        self._solver = Solver(_MAX_STEPS)
+        try:
+            return self._resolve(terms, given, heads, measure)
+        except Exhausted:
+            self._abandoned.add(tuple(terms))
+            return given, tuple(terms)
+
+    def notes(self, block: Block) -> tuple[str, ...]:
+        """For the report, if the block has a bias only because a proof was given up."""
+        note = f"its mask stays a bias, as no name was proven within {_MAX_STEPS:,} steps"
+        return (note,) if block.bias in self._abandoned else ()
+
+    def _resolve(
+        self, terms: Sequence[Term], given: Visibility, heads: int, measure: Measure
+    ) -> tuple[Visibility, tuple[Term, ...]]:
         shape = ScoreShape.of(heads, map(measure, self.analysis.probes))
         parts = [part for term in terms for part in self._split(term, shape)]
         masks = [part for part in parts if self._only_hides(part, shape)]
         # The terms know nothing of an operator's lengths or past, so a band from those stays apart.
         apart = given.lengths is not None or given.alignment is Alignment.AFTER_PAST
         band = Visibility() if apart else replace(given, padding=None)
-        if (key := (shape, band, *map(self._key, masks))) not in self._names:
+
+        def name() -> Visibility | None:
             found = self._name(masks, band, shape) if masks else band
             checked = found is None or self._agrees_with_probe(masks, band, found, measure)
-            self._names[key] = found if checked else None
-        found = self._names[key]
+            return found if checked else None
+
+        found = self._once(("name", shape, band, *map(self._key, masks)), name)
         if found is None or (found.padding and given.padding) or (apart and found.is_banded):
             return given, tuple(terms)
         seen = replace(given if apart else found, padding=found.padding or given.padding)
         return seen, tuple(part for part in parts if part not in masks)
 
     def hides_padding(self, block: Block) -> bool:
-        """Whether a decoder's block hides the keys that are zero in the model's attention mask."""
+        """Whether a decoder's block is proven to hide the keys whose attention mask is zero."""
         mask, padding, shape = self.analysis.interface.mask, block.visibility.padding, block.scores
         if mask is None or (padding and padding.source is mask):
             return padding is not None and padding.test != "zero"
-        parts = [part for term in block.bias for part in self._split(term, shape)]
-        masks = [part for part in parts if self._only_hides(part, shape)]
-        if (key := tuple(map(self._key, masks))) not in self._hides_zeros:
-            self._hides_zeros[key] = self._prover(shape).hides_zeros(masks, mask)
-        return self._hides_zeros[key]
+        self._solver = Solver(_MAX_STEPS)
+        try:
+            parts = [part for term in block.bias for part in self._split(term, shape)]
+            masks = [part for part in parts if self._only_hides(part, shape)]
+            key = ("hides zeros", *map(self._key, masks))
+            return self._once(key, lambda: self._prover(shape).hides_zeros(masks, mask))
+        except Exhausted:
+            return False
+
+    def _once(self, key: Hashable, prove: Callable[[], T]) -> T:
+        """A proof that ran out of steps is remembered too, or each layer would repeat it."""
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = prove()
+            except Exhausted:
+                self._verdicts[key] = Exhausted
+        if self._verdicts[key] is Exhausted:
+            raise Exhausted
+        verdict: T = self._verdicts[key]
+        return verdict
 
     def _prover(self, shape: ScoreShape, *opaque: ir.Value) -> MaskProver:
-        return MaskProver(self._symbols, shape, set(opaque).__contains__)
+        return MaskProver(self._symbols, self._solver, shape, set(opaque).__contains__)
 
     def _key(self, term: Term) -> Hashable:
         return replace(term, value=self.analysis.flow.inputs[0]), self.analysis.identity(term.value)
 
     def _only_hides(self, term: Term, shape: ScoreShape) -> bool:
-        if (key := (shape, self._key(term))) not in self._hiding:
-            is_condition = term.hides_when is not None
-            self._hiding[key] = is_condition or self._prover(shape).only_hides(term)
-        return self._hiding[key]
+        def is_boolean(value: ir.Value) -> bool:
+            return self.analysis.dtype(value) == ir.DataType.BOOL
+
+        # `Where(visible, 0, lowest)` only hides whatever is visible, so that is tried first.
+        provers = MaskProver(self._symbols, self._solver, shape, is_boolean), self._prover(shape)
+        return term.hides_when is not None or self._once(
+            ("only hides", shape, self._key(term)),
+            lambda: any(prover.only_hides(term) for prover in provers),
+        )
 
     def _split(self, term: Term, shape: ScoreShape) -> list[Term]:
         """Take apart a sum of a mask and a bias."""
         analysis, node = self.analysis, term.value.producer()
+        self._solver.spend(_SPLIT_STEPS)  # a sum may reach one term by ever more ways
         hides = self._only_hides(term, shape)
         if node is None or (hides and node.op_type != "Add"):
             return [term]
@@ -122,6 +166,8 @@ class MaskNamer:
         for row in self._computed_rows(masks, shape):
             cut = self._prover(shape, row)
             are_labels = analysis.dtype(row).is_integer() and prover.numbers_runs(row)
+            if is_decoder and not are_labels:
+                continue  # the row could only be padding
             if usable(found := cut.name(masks, given, spans=row if are_labels else None)):
                 return found
         return None

@@ -22,7 +22,7 @@ from ortops.passes.attention.block import (
 )
 from ortops.passes.graph.flow import Unproven
 from ortops.passes.symbolic.interpreter import Element, Interpreter, Symbols
-from ortops.passes.symbolic.paths import Impossible, Path, Underivable, explore
+from ortops.passes.symbolic.paths import Impossible, Path, Solver, Underivable, explore
 from ortops.passes.symbolic.polynomial import Number, Polynomial, symbols_of
 
 _MAX_CANDIDATES = 256
@@ -107,19 +107,24 @@ class MaskProver:
     """Proves claims about the masks of one block. It does not look into `opaque` values."""
 
     def __init__(
-        self, symbols: Symbols, shape: ScoreShape, opaque: Callable[[ir.Value], bool]
+        self,
+        symbols: Symbols,
+        solver: Solver,
+        shape: ScoreShape,
+        opaque: Callable[[ir.Value], bool],
     ) -> None:
-        self.symbols, self.shape, self.opaque = symbols, shape, opaque
+        self.symbols, self.solver, self.shape, self.opaque = symbols, solver, shape, opaque
 
     def _explore(
         self, function: Callable[[_Score], bool], facts: Sequence[Polynomial] = ()
     ) -> Iterator[tuple[Path, bool]]:
-        return explore(lambda path: function(_Score(self, path)), facts)
+        return explore(lambda path: function(_Score(self, path)), self.solver, facts)
 
     def holds(self, claim: Callable[[_Score], bool]) -> bool:
         """Whether the claim holds on every path, of which there is at least one."""
         try:
-            return {result for _, result in self._explore(claim)} == {True}
+            results = (result for _, result in self._explore(claim))
+            return next(results, False) and all(results)
         except (Underivable, Unproven):
             return False
 
@@ -194,7 +199,7 @@ class MaskProver:
         self, cases: Sequence[Path], given: Visibility, spans: ir.Value | None
     ) -> Iterator[Visibility]:
         """Each comparison of key and query may be an edge, and each key's entry may be padding."""
-        score = _Score(self, Path())
+        score = _Score(self, Path(self.solver))
         facts = dict.fromkeys(fact for case in cases for fact in case.facts)
         # A fact says `key <= edge`, or the opposite.
         edges = [edge for fact in facts for edge in (fact + score.key, score.key - fact - 1)]

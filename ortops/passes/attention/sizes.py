@@ -47,8 +47,10 @@ def growing_reason(
     interface, graph = analysis.interface, analysis.flow.graph
     if graph is not analysis.flow.model.graph:
         return "its attention is inside a branch"
-    if interface.mask is None or not is_padding:
+    if interface.mask is None:
         return "it has no attention mask to tell the length by"
+    if not is_padding:
+        return "its attention mask is not proven to hide the keys at which it is zero"
     if "past" in interface.static:
         return "its past has a fixed length"
     if any(reader.graph not in (graph, None) for reader in interface.mask.consumers()):

@@ -21,11 +21,20 @@ from ortops.passes.graph.flow import SHAPE_READS, Unproven, attribute, operands
 from ortops.passes.symbolic import arithmetic, slicing
 from ortops.passes.symbolic.constants import Constant
 from ortops.passes.symbolic.paths import Impossible, Path, Underivable, explore
-from ortops.passes.symbolic.polynomial import Number, Polynomial, Symbol, substitute, symbols_of
+from ortops.passes.symbolic.polynomial import (
+    Number,
+    Polynomial,
+    Symbol,
+    size_of,
+    substitute,
+    symbols_of,
+)
 from ortops.passes.symbolic.tensor import Index, LazyTensor
 
 _RULES = slicing.RULES | arithmetic.RULES
 _LONGEST = 1 << 29  # the operators' limit
+_MAX_SIZE = 64  # of a polynomial, which each product may square
+_RULE_STEPS = 4
 # An unknown float is a whole multiple of this, which is the distance from 1 to the fp32 below it.
 _FLOAT_STEP = Fraction(1, 1 << 24)
 
@@ -122,6 +131,7 @@ class Interpreter:
 
     def tensor(self, value: ir.Value) -> LazyTensor:
         if value not in self._tensors:
+            self.path.solver.spend(_RULE_STEPS)
             try:
                 shape, derive = self._derive(value)
             except Underivable:
@@ -132,6 +142,9 @@ class Interpreter:
                     element = derive(index) if derive else self.unknown(value, index)
                 except (Underivable, Unproven):
                     element = self._lost(value, index)
+                self.path.solver.spend(_RULE_STEPS + (size := size_of(element)) ** 2)
+                if size > _MAX_SIZE:
+                    element = self.unknown(value, index)
                 is_boolean = self.dtype(value) == ir.DataType.BOOL
                 return self.path.at_most(1, element) if is_boolean else element
 
@@ -203,7 +216,7 @@ class Interpreter:
             return tensor.at(inner.any_index(tensor.shape))
 
         first = None
-        for _, found in explore(element, self.path.facts):
+        for _, found in explore(element, self.path.solver, self.path.facts):
             if symbols_of(found) or first not in (None, found):
                 return None
             first = found

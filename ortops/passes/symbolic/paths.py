@@ -16,8 +16,8 @@ from typing import TypeVar
 from ortops.passes.symbolic.polynomial import Monomial, Number, Polynomial, collect, terms_of
 
 T = TypeVar("T")
-_MAX_PATHS = 1000
 _MAX_FACTS = 200
+_COMBINATION_STEPS = 8  # adding two facts takes about as long as looking at this many
 
 
 class Underivable(Exception):
@@ -28,11 +28,42 @@ class Impossible(Exception):
     """The current path needs no verdict, for instance because the model would fail on it."""
 
 
+class Exhausted(Exception):
+    """The budget is spent. Unlike `Underivable`, this ends the proof wherever it is raised."""
+
+
+class Solver:
+    """Decides what facts imply, within a budget that all paths of a proof share.
+
+    It counts steps and not seconds, so that a model is fused alike on every machine.
+    """
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self._verdicts: dict[frozenset[Polynomial], bool] = {}
+
+    def spend(self, steps: int) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise Exhausted
+
+    def implies(self, facts: Sequence[Polynomial], fact: Number) -> bool:
+        self.spend(1)
+        if not isinstance(fact, Polynomial):
+            return bool(fact >= 0)
+        self.spend(len(facts))
+        if (system := _connected(_compare(0, fact)[1], facts)) not in self._verdicts:
+            self._verdicts[system] = not _satisfiable(system, self.spend)
+        return self._verdicts[system]
+
+
 class Path:
     """One run. Its `facts` are polynomials that are known not to be negative."""
 
-    def __init__(self, facts: Iterable[Polynomial] = (), choices: Sequence[bool] = ()) -> None:
-        self.facts = list(facts)
+    def __init__(
+        self, solver: Solver, facts: Iterable[Polynomial] = (), choices: Sequence[bool] = ()
+    ) -> None:
+        self.solver, self.facts = solver, list(facts)
         self.choices = list(choices)  # the outcome of each fork, given or made
         self._forks = 0
 
@@ -42,15 +73,15 @@ class Path:
             return bool(a <= b)
         if not all(isinstance(x, Polynomial) or math.isfinite(x) for x in (a, b)):
             return bool(a == -math.inf or b == math.inf)
-        fact = _tighten(b - a)
+        fact, opposite = _compare(a, b)
         if self._implies(fact):
             return True
-        if self._implies(-fact - 1):
+        if self._implies(opposite):
             return False
         if self._forks == len(self.choices):
             self.choices.append(True)
         choice, self._forks = self.choices[self._forks], self._forks + 1
-        self.facts.append(fact if choice else -fact - 1)
+        self.facts.append(fact if choice else opposite)
         return choice
 
     def equal(self, a: Number, b: Number) -> bool:
@@ -63,32 +94,29 @@ class Path:
 
     def proves(self, a: Number, b: Number) -> bool:
         """Whether a <= b follows from the facts. It never forks."""
-        return self._implies(_tighten(b - a))
+        return self._implies(_compare(a, b)[0])
 
     def assume(self, *ascending: Number) -> None:
         """Go on only where each number is at most the next."""
         for a, b in itertools.pairwise(ascending):
-            fact = _tighten(b - a)
-            if self._implies(-fact - 1):
+            fact, opposite = _compare(a, b)
+            if self._implies(opposite):
                 raise Impossible
             if not self._implies(fact):
                 self.facts.append(fact)
 
     def _implies(self, fact: Number) -> bool:
-        if not isinstance(fact, Polynomial):
-            return bool(fact >= 0)
-        return not _satisfiable(_connected(-fact - 1, self.facts))
+        return self.solver.implies(self.facts, fact)
 
 
 def explore(
-    function: Callable[[Path], T], facts: Sequence[Polynomial] = ()
+    function: Callable[[Path], T], solver: Solver, facts: Sequence[Polynomial] = ()
 ) -> Iterator[tuple[Path, T]]:
     """Each path through `function` that begins with `facts`, and its result."""
     pending: list[list[bool]] = [[]]
-    for _ in range(_MAX_PATHS):
-        if not pending:
-            return
-        path = Path(facts, given := pending.pop())
+    while pending:
+        solver.spend(1)
+        path = Path(solver, facts, given := pending.pop())
         try:
             result = function(path)
         except Impossible:
@@ -98,7 +126,13 @@ def explore(
         else:
             yield path, result
         pending += ([*path.choices[:fork], False] for fork in range(len(given), len(path.choices)))
-    raise Underivable
+
+
+@functools.lru_cache(maxsize=1 << 14, typed=True)
+def _compare(a: Number, b: Number) -> tuple[Number, Number]:
+    """The fact that a <= b, and its opposite. Each path repeats the comparisons before its fork."""
+    fact = _tighten(b - a)
+    return fact, -fact - 1
 
 
 def _tighten(fact: Number) -> Number:
@@ -110,23 +144,17 @@ def _tighten(fact: Number) -> Number:
     return collect((monomial, c * scale // common) for monomial, c in fact.terms)
 
 
-def _unknowns(fact: Polynomial) -> set[Monomial]:
-    """A product of symbols counts as an unknown of its own, which keeps the facts linear."""
-    return {monomial for monomial, _ in fact.terms if monomial}
-
-
 def _connected(start: Polynomial, facts: Sequence[Polynomial]) -> frozenset[Polynomial]:
     """`start`, and the facts that are tied to it by shared unknowns."""
-    found, unknowns = {start}, _unknowns(start)
-    while tied := [fact for fact in facts if fact not in found and _unknowns(fact) & unknowns]:
+    found, unknowns = {start}, set(start.unknowns)
+    while tied := [fact for fact in facts if fact not in found and fact.unknowns & unknowns]:
         found.update(tied)
-        unknowns.update(*map(_unknowns, tied))
+        unknowns.update(*(fact.unknowns for fact in tied))
     return frozenset(found)
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _satisfiable(facts: frozenset[Polynomial]) -> bool:
-    unknowns: set[Monomial] = set().union(*map(_unknowns, facts))
+def _satisfiable(facts: frozenset[Polynomial], spend: Callable[[int], None]) -> bool:
+    unknowns: set[Monomial] = set().union(*(fact.unknowns for fact in facts))
     remaining = set(facts)
     for monomial in unknowns:
         bounds = [symbol.bounds for symbol in monomial if symbol.bounds]
@@ -141,6 +169,8 @@ def _satisfiable(facts: frozenset[Polynomial]) -> bool:
     while unknowns and len(remaining) <= _MAX_FACTS:
         unknown = min(sorted(unknowns), key=lambda unknown: math.prod(map(len, sides(unknown))))
         lower, upper = sides(unknown)
+        # Paid in advance, since the order of a set must not change the count.
+        spend(len(unknowns) * len(remaining) + _COMBINATION_STEPS * len(lower) * len(upper))
         unknowns.remove(unknown)
         remaining.difference_update(fact for fact, _ in (*lower, *upper))
         for combined in (_tighten(a * y + b * x) for a, x in lower for b, y in upper):

@@ -5,6 +5,7 @@ Arithmetic gives a plain number whenever no unknown is left, so that callers mix
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -33,6 +34,18 @@ class Polynomial:
     @classmethod
     def of(cls, symbol: Symbol) -> Polynomial:
         return cls((((symbol,), 1),))
+
+    @functools.cached_property
+    def unknowns(self) -> frozenset[Monomial]:
+        """A product of symbols counts as an unknown of its own, which keeps facts linear."""
+        return frozenset(monomial for monomial, _ in self.terms if monomial)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __add__(self, other: Number) -> Number:
         return collect(self.terms + terms_of(other))
@@ -71,6 +84,12 @@ def collect(terms: Iterable[tuple[Monomial, int | Fraction]]) -> Number:
 def symbols_of(number: Number) -> set[Symbol]:
     terms = number.terms if isinstance(number, Polynomial) else ()
     return {symbol for monomial, _ in terms for symbol in monomial}
+
+
+def size_of(number: Number) -> int:
+    """How many symbols it takes to write the number."""
+    terms = number.terms if isinstance(number, Polynomial) else ()
+    return sum(len(monomial) for monomial, _ in terms)
 
 
 def substitute(number: Number, values: Mapping[Symbol, int]) -> Number:
