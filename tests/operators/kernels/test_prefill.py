@@ -207,7 +207,10 @@ PREFILL = {
         )
     ),
     **one("dense", "fp8-d160", prompts(*[265] * 3), heads=(2, 2), dim=160, rotary=160, cache="fp8"),
-    **each(both(f"short-d{d}", prompts(*[20, 9] * 8), heads=(8, 8), dim=d, tight=True) for d in (64, 192)),
+    **each(
+        both(f"short-d{d}", prompts(*[20, 9] * 8), heads=(8, 8), dim=d, tight=True)
+        for d in (64, 192)
+    ),
     **one("dense", "encoder", prompts(*[190] * 12), heads=(6, 6), dim=32, causal=False),
     **each(  # rows of the bias that are whole chunks
         one("dense", f"bias-{axes}-d{d}", prompts(n, n), dim=d, bias=axes, buffers="none", **rest)

@@ -31,7 +31,9 @@ SLICED = {
     **one("dense", "fp32-bias", CHUNK, bias="bnsk", key_mask="holes", poison=True, **FP32),
     **each(both(f"fp32-{c}", MIXED, cache=c, per_channel="v", **FP32) for c in SCALED_CACHES),
     **both("fp32-int8-d72", VERIFY, cache="int8", dim=72, per_channel="kv", **FP32),
-    **one("paged", "fp32-uint4-d80", VERIFY, cache="uint4", dim=80, group=48, params="fp32", **FP32),
+    **one(
+        "paged", "fp32-uint4-d80", VERIFY, cache="uint4", dim=80, group=48, params="fp32", **FP32
+    ),
     **one("paged", "fp32-uint5", MIXED, cache="uint5", **FP32),
     **both("d1024-fp32", STEP, dim=1024, heads=(7, 1), gate=True, **FP32),
     # One chain of 1024 additions would lose too much.
