@@ -7,6 +7,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import (
     DefaultWeightOnlyQuantizer,
 )
 
+from ortops._model.interface import is_cache
 from ortops.passes.graph.builder import Builder
 from ortops.passes.graph.flow import (
     STOCK,
@@ -53,7 +54,7 @@ def _quantize_product(op: Builder, node: ir.Node, bits: int) -> ir.Value | None:
     if weight.const_value is None or weight.const_value.shape.rank() != 2 or plain != (1, 1, 0):
         return None
     # A paged model absorbs the matrices that expand cached latents, so they stay exact.
-    if any(str(value.name).startswith("past_key_values.") for value in unprojected([x])):
+    if any(is_cache(str(value.name)) for value in unprojected([x])):
         return None
     matrix = weight.const_value.numpy().T if transposed else weight.const_value.numpy()
     parts = _quantize(matrix, bits, symmetric=bits == 8)

@@ -18,6 +18,7 @@ from ortops._model.interface import (
     WINDOWED_TABLE,
     has_stock_attention,
     is_cache,
+    is_paged,
     is_state,
 )
 from ortops._runtime.device import open_session
@@ -39,7 +40,7 @@ class Decoder:
         self._model = model = files.load(folder.graph)
         refuse_unknown_attributes(model)
         self.inputs = {str(value.name): value for value in model.graph.inputs}
-        self.is_paged = "block_table" in self.inputs
+        self.is_paged = is_paged(model)
         self.has_states = any(map(is_state, self.inputs))
         self.context_length = folder.context_length
         self._attention = [node for node in model.graph.all_nodes() if node.op_type in OVERRIDDEN]

@@ -11,6 +11,7 @@ from ortops._export.export import export
 from ortops._fuse import fuse
 from ortops._model.cache import cached_conversion
 from ortops._model.folder import DEFAULT_GRAPH, ModelFolder
+from ortops._model.interface import is_paged
 from ortops._model.staging import scratch_folder
 from ortops._progress import fusion_progress
 from ortops.passes.graph import files
@@ -54,7 +55,7 @@ def _prepare_checkpoint(name: str, dtype: str, weights: str | None, kv_cache: st
 
 def _prepare_onnx(folder: ModelFolder, kv_cache: str | None) -> Path:
     model = files.load(folder.graph)
-    if not kv_cache and any(given.name == "block_table" for given in model.graph.inputs):
+    if not kv_cache and is_paged(model):
         return folder.graph
     sources = [folder.graph, *files.data_files(model), *folder.companions]
     del model  # its inline weights are about to be loaded again

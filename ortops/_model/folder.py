@@ -83,7 +83,7 @@ class ModelFolder:
 
     @property
     def companions(self) -> list[Path]:
-        return [self.root / name for name in COMPANIONS if (self.root / name).is_file()]
+        return companions_in(self.root)
 
     @property
     def checkpoint_weights(self) -> list[Path]:
@@ -148,6 +148,10 @@ class ModelFolder:
         rope = section(self.config, "rope_scaling") or section(self.config, "rope_parameters")
         rope = section(rope, "full_attention") or rope
         return rope.get("rope_type") or rope.get("type"), rope
+
+
+def companions_in(folder: Path) -> list[Path]:
+    return [folder / name for name in COMPANIONS if (folder / name).is_file()]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortops._errors import OrtopsError
 from ortops._model.folder import GENAI_CONFIG, ModelFolder, read_json, section
 from ortops._model.genai_config import describe
-from ortops._model.interface import has_stock_attention, is_state
+from ortops._model.interface import has_stock_attention, is_paged, is_state
 from ortops._model.staging import staged
 from ortops._runtime.device import choose_device, cuda_obstacle, find_gpu
 from ortops._runtime.library import cuda_architectures, get_library_path
@@ -60,9 +60,8 @@ def prepare_folder(path: Path, device: str | None = None) -> str:
 def _describes(config: dict[str, Any], folder: ModelFolder, model: ir.Model) -> bool:
     """A configuration that came along from a model's source may be for another interface."""
     decoder = section(config, "model", "decoder")
-    paged = any(value.name == "block_table" for value in model.graph.inputs)
     same_file = folder.path / decoder.get("filename", "") == folder.graph
-    return same_file and paged == ("block_table" in section(decoder, "inputs"))
+    return same_file and is_paged(model) == ("block_table" in section(decoder, "inputs"))
 
 
 def _new_config(old: dict[str, Any], folder: ModelFolder, model: ir.Model) -> dict[str, Any]:
@@ -78,7 +77,7 @@ def _warn_of_padding(model: ir.Model) -> None:
     """genai's Generator pads prompts on the right, which only full attention can skip."""
     names = [str(value.name) for value in model.graph.inputs]
     windows = (node.attributes.get_int("local_window_size", 0) for node in model.graph)
-    if "block_table" not in names and (any(map(is_state, names)) or max(windows, default=0) > 0):
+    if not is_paged(model) and (any(map(is_state, names)) or max(windows, default=0) > 0):
         warnings.warn(
             "padding passes through this model's states or windows, so genai's Generator cannot "
             "batch prompts of unequal length; for that, fuse it with --paged and use the Engine",
@@ -92,8 +91,9 @@ def _can_capture(model: ir.Model) -> bool:
     To do so it pads a dense model's mask, whose width an export reads as its length. ORT captures
     no control flow, nor the functions that stand in for operators which lack a CPU kernel.
     """
-    paged = any(value.name == "block_table" for value in model.graph.inputs)
-    return paged and not model.functions and not any(True for _ in model.graph.subgraphs())
+    return (
+        is_paged(model) and not model.functions and not any(True for _ in model.graph.subgraphs())
+    )
 
 
 def _set_device(config: dict[str, Any], device: str, captures: bool) -> None:

@@ -6,7 +6,14 @@ import onnx_ir as ir
 
 from ortops._errors import OrtopsError
 from ortops._model.folder import ModelFolder
-from ortops._model.interface import LAST_ROWS, WINDOW, WINDOWED_BLOCKS, WINDOWED_TABLE, is_cache
+from ortops._model.interface import (
+    LAST_ROWS,
+    WINDOW,
+    WINDOWED_BLOCKS,
+    WINDOWED_TABLE,
+    is_cache,
+    is_paged,
+)
 from ortops.passes.outcome import IN_PLACE
 
 _PLAIN_INPUTS = (
@@ -45,7 +52,7 @@ def describe(folder: ModelFolder, model: ir.Model) -> dict[str, Any]:
         raise OrtopsError(
             f"{folder.root} needs the model's config.json, for its context and end-of-text token"
         )
-    paged = "block_table" in inputs
+    paged = is_paged(model)
     cache = _shape(inputs[_LAYER_TENSORS["key"][0] % layers["key"][0]])
     heads, head_size = cache[2 if paged else 1], cache[3]
     kinds = [kind for kind in layers if layers[kind]]

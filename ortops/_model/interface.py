@@ -36,6 +36,10 @@ def state_inputs(session: ort.InferenceSession) -> list[ort.NodeArg]:
     return [given for given in session.get_inputs() if is_state(given.name)]
 
 
+def is_paged(model: ir.Model) -> bool:
+    return any(value.name == "block_table" for value in model.graph.inputs)
+
+
 def has_stock_attention(model: ir.Model) -> bool:
     """Whether the model needs the override to run on our kernels."""
     nodes = model.graph.all_nodes()

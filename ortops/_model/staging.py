@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ortops._errors import OrtopsError
-from ortops._model.folder import COMPANIONS, DEFAULT_GRAPH, ModelFolder
+from ortops._model.folder import DEFAULT_GRAPH, ModelFolder, companions_in
 
 _SCRATCH_PREFIX = ".ortops-"
 _MODEL_SUFFIXES = (".onnx", ".safetensors", ".bin", ".gguf", ".pt", ".pth")
@@ -90,15 +90,11 @@ def staged_model(graph: Path, source: ModelFolder) -> Iterator[Path]:
                 file.unlink()
         graph.unlink(missing_ok=True)  # the old graph must never meet the new weights
         written = (scratch / graph.name).stat().st_mtime_ns
-        for file in _companions_in(scratch):
+        for file in companions_in(scratch):
             if (folder / file.name).exists():
                 file.unlink()
             else:
                 os.utime(file, ns=(written, written))
-
-
-def _companions_in(folder: Path) -> list[Path]:
-    return [folder / name for name in COMPANIONS if (folder / name).is_file()]
 
 
 def _own_companions(graph: Path) -> list[Path]:
@@ -107,13 +103,13 @@ def _own_companions(graph: Path) -> list[Path]:
     if models != [graph]:
         return []
     written = graph.lstat().st_mtime_ns
-    return [file for file in _companions_in(graph.parent) if file.lstat().st_mtime_ns == written]
+    return [file for file in companions_in(graph.parent) if file.lstat().st_mtime_ns == written]
 
 
 def _refuse_to_mix(graph: Path, scratch: Path) -> None:
-    if not _companions_in(scratch):
+    if not companions_in(scratch):
         return  # a bare model, whose user supplies the tokenizer
-    for file in sorted({*_companions_in(graph.parent)} - {*_own_companions(graph)}):
+    for file in sorted({*companions_in(graph.parent)} - {*_own_companions(graph)}):
         ours = scratch / file.name
         if not (ours.exists() and filecmp.cmp(file, ours, shallow=False)):
             raise OrtopsError(
